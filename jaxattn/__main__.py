@@ -1,0 +1,3 @@
+from jaxattn.tools.cli import app
+
+app(prog_name="jaxattn")

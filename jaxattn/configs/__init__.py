@@ -1,0 +1,1 @@
+"""Architectures, problem and config records, and the rules that choose among configs."""

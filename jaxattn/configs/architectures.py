@@ -1,0 +1,61 @@
+"""What selection knows about each chip."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Literal
+
+KIB = 1024
+
+type Platform = Literal["cuda", "rocm", "cpu"]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    platform: Platform
+    units: int
+    """Streaming multiprocessors or compute units."""
+    shared_memory: int
+    """Bytes of shared memory (LDS) that one program may use."""
+    wave_size: int = 32
+    fp8: str | None = None
+    """The name of the FP8 dtype that the chip converts in hardware."""
+    chiplets: int = 1
+
+
+INTERPRETER = Architecture("interpreter", "cpu", units=1, shared_memory=1024 * KIB)
+
+ARCHITECTURES = {
+    arch.name: arch
+    for arch in (
+        Architecture("sm80", "cuda", 108, 163 * KIB),
+        Architecture("sm86", "cuda", 84, 99 * KIB),
+        Architecture("sm89", "cuda", 128, 99 * KIB, fp8="float8_e4m3fn"),
+        Architecture("sm90", "cuda", 132, 227 * KIB, fp8="float8_e4m3fn"),
+        Architecture("sm100", "cuda", 148, 227 * KIB, fp8="float8_e4m3fn"),
+        Architecture("sm120", "cuda", 170, 99 * KIB, fp8="float8_e4m3fn"),
+        Architecture("gfx90a", "rocm", 104, 64 * KIB, wave_size=64),
+        Architecture("gfx942", "rocm", 304, 64 * KIB, wave_size=64, fp8="float8_e4m3fnuz", chiplets=8),
+        Architecture("gfx950", "rocm", 256, 160 * KIB, wave_size=64, fp8="float8_e4m3fn", chiplets=8),
+        Architecture("gfx1250", "rocm", 256, 320 * KIB, fp8="float8_e4m3fn"),
+        Architecture("gfx1100", "rocm", 96, 64 * KIB),
+        Architecture("gfx1201", "rocm", 64, 64 * KIB, fp8="float8_e4m3fn"),
+    )
+}
+
+
+def architecture(name: str, units: int | None = None) -> Architecture:
+    """The record for a name such as `sm90` or `gfx942:sramecc+:xnack-`, with a real device's `units` if known.
+
+    An unlisted chip gets limits that every chip of its family meets.
+    """
+    plain = name.partition(":")[0].strip().lower().replace("_", "")
+    if plain in ARCHITECTURES:
+        arch = ARCHITECTURES[plain]
+    elif re.fullmatch(r"sm\d{2,3}", plain):
+        arch = Architecture(plain, "cuda", 64, 64 * KIB, fp8="float8_e4m3fn" if int(plain[2:]) >= 89 else None)
+    elif re.fullmatch(r"gfx[0-9a-f]{3,4}", plain):
+        arch = Architecture(plain, "rocm", 64, 64 * KIB, wave_size=64 if plain.startswith("gfx9") else 32)
+    else:
+        raise ValueError(f"{name!r} is not a GPU architecture; expected a name such as {', '.join(ARCHITECTURES)}")
+    return replace(arch, units=units) if units else arch

@@ -1,0 +1,72 @@
+"""Chooses a config for a problem on an architecture. Selection is a pure function of those two records."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Literal
+
+from jaxattn.configs.architectures import KIB, Architecture
+
+
+@dataclass(frozen=True)
+class Config(ABC):
+    """A kernel and its tiling. The type names the kernel."""
+
+    portable: ClassVar[bool] = True
+    """Whether the kernel is plain Triton, which every architecture and the interpreter can run."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if type(value) is not field.type:
+                expected = getattr(field.type, "__name__", field.type)
+                raise TypeError(f"config: {type(self).__name__}.{field.name} must be {expected}, got {value!r}")
+
+    @abstractmethod
+    def broken_limit(self, problem: Any, arch: Architecture) -> str | None:
+        """The first limit that this config breaks, in words, or None if it is legal."""
+
+    def outside(self, **allowed: tuple[int, ...] | range) -> str | None:
+        """The first of the named fields that holds none of its `allowed` values, as a broken limit."""
+        for name, values in allowed.items():
+            if getattr(self, name) not in values:
+                expected = f"from {values[0]} to {values[-1]}" if isinstance(values, range) else f"one of {values}"
+                return f"{name} must be {expected}, got {getattr(self, name)}"
+        return None
+
+
+def over_shared_memory(needed: int, arch: Architecture) -> str | None:
+    if needed <= arch.shared_memory:
+        return None
+    return f"it needs {needed / KIB:.1f} KiB of shared memory, and {arch.name} has {arch.shared_memory // KIB} KiB"
+
+
+@dataclass(frozen=True)
+class Choice:
+    config: Config | None
+    """None stands for plain JAX."""
+    reason: str
+    source: Literal["tuned", "rule", "forced"] = "rule"
+
+
+type Rule = Callable[[Any, Architecture], Choice]
+
+
+@dataclass(frozen=True)
+class Registry:
+    """One op's rules. `portable` serves every architecture that has no rule of its `own`."""
+
+    portable: Rule
+    own: dict[str, Rule]
+
+    def select(
+        self, problem: Any, arch: Architecture, forced: Config | None = None, *, portable_only: bool = False
+    ) -> Choice:
+        if forced is None:
+            return (self.portable if portable_only else self.own.get(arch.name, self.portable))(problem, arch)
+        limit = forced.broken_limit(problem, arch)
+        if portable_only and not forced.portable:
+            limit = limit or "only the portable kernels run under the interpreter"
+        if limit:
+            raise ValueError(f"config: {forced} cannot run this call: {limit}")
+        return Choice(forced, "the caller's config", "forced")

@@ -1,0 +1,1 @@
+"""The public functions: they check and normalise arguments, define gradients and bind a primitive."""

@@ -1,0 +1,1 @@
+"""The command line, and ways to look inside."""

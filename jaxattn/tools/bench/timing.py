@@ -1,0 +1,63 @@
+"""Times a jitted function."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jaxattn.lowering import target
+
+RUNS = 11
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Milliseconds a call."""
+
+    time: float
+    """On CUDA, the median over `RUNS` calls of the summed time of all kernels. Elsewhere, `wall`."""
+    wall: float
+    """By the host's clock, over calls queued back to back."""
+
+
+def on_cuda() -> bool:
+    gpu = target.local_gpu()
+    return gpu is not None and gpu.platform == "cuda"
+
+
+def device_name() -> str:
+    return str(jax.local_devices()[0].device_kind)
+
+
+def measure(function: Callable[..., Any], *inputs: Sequence[Any]) -> Timing:
+    """Times a jitted or compiled `function`. Calls rotate through `inputs`: give several to keep them out of L2."""
+    jax.block_until_ready(function(*inputs[0]))
+    calls = [inputs[run % len(inputs)] for run in range(1, 1 + max(RUNS, len(inputs)))]
+    start = time.perf_counter()
+    for arguments in calls:
+        result = function(*arguments)
+    jax.block_until_ready(result)
+    wall = (time.perf_counter() - start) * 1e3 / len(calls)
+    return Timing(statistics.median(_kernel_times(function, calls)) if on_cuda() else wall, wall)
+
+
+def _kernel_times(function: Callable[..., Any], calls: list[Sequence[Any]]) -> list[float]:
+    from jax.experimental.mosaic.gpu import profiler
+
+    rotation: Any = _Rotation(function, calls)
+    return list(profiler.Cupti(finalize=False).measure(rotation, iterations=len(calls))()[1])
+
+
+class _Rotation:
+    """The profiler repeats one call and keeps every result. This one rotates inputs, and lets results go."""
+
+    lower = trace = staticmethod(lambda: None)  # The profiler jits a function that lacks these.
+
+    def __init__(self, function: Callable[..., Any], calls: list[Sequence[Any]]) -> None:
+        self._function, self._calls = function, iter([calls[-1], *calls])  # The first call is its warm-up.
+
+    def __call__(self) -> None:
+        jax.block_until_ready(self._function(*next(self._calls)))
