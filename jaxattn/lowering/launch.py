@@ -28,7 +28,6 @@ TRITON_TYPES = {
         "int32": "i32",
         "uint32": "u32",
         "uint8": "u8",
-        "float8_e8m0fnu": "u8",
         "bool": "u8",
     }.items()
 }
