@@ -1,0 +1,199 @@
+"""The primitives of `rope`, of `qk_norm_rope_quant` and of its gradient."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+
+from jaxattn.configs.architectures import Architecture
+from jaxattn.configs.rope import REGISTRY, RopeConfig, RopeProblem, Tiling, head_layout
+from jaxattn.lowering import rope_plain
+from jaxattn.lowering.batch import example_table
+from jaxattn.lowering.launch import Output, launch
+from jaxattn.lowering.primitive import Call, Op
+from jaxattn.lowering.quantized import E4M3_FNUZ
+from jaxattn.lowering.rope_plain import Operands, Options
+
+
+class _RopeOp(Op):
+    """Takes `Operands` and `Options`, and gives one result for each stream."""
+
+    registry = REGISTRY
+
+    def problem(self, operands: Operands, call: Call) -> RopeProblem:
+        options: Options = call.options
+        arrays = _arrays(operands, call)
+        length, _, dim = arrays[0].shape[-3:]
+        rotary = 2 * operands.angles.cos.shape[-1]
+        groups = [scheme.block[0] or dim for scheme in options.schemes if scheme]
+        return RopeProblem(
+            examples=math.prod(call.batch(operands)),
+            length=length,
+            heads=tuple(x.shape[-2] for x in arrays),
+            layout=head_layout(
+                dim, dim - rotary if options.last else 0, rotary, options.interleaved, min([dim, *groups])
+            ),
+            itemsize=arrays[0].dtype.itemsize,
+            quantised=bool(groups),
+            backward=operands.streams[0].cotangent is not None,
+        )
+
+    def _tilings(self, operands: Operands, call: Call, config: RopeConfig) -> list[Tiling]:
+        return [
+            config.tiling(x.shape[-2], x.shape[-3])._replace(fnuz=scheme is not None and scheme.dtype == E4M3_FNUZ)
+            for x, scheme in zip(_arrays(operands, call), call.options.schemes, strict=True)
+        ]
+
+    def _launch(
+        self,
+        kernel: Any,
+        operands: Operands,
+        call: Call,
+        config: RopeConfig,
+        arch: Architecture,
+        outputs: list[Any],
+        **extra: Any,
+    ) -> Any:
+        """Returns `outputs`, filled in."""
+        from jaxattn.kernels.rope import Angles, Operand, Source
+
+        batch, problem = call.batch(operands), self.problem(operands, call)
+
+        def operand(x: jax.Array | None) -> Operand | None:
+            if x is None:
+                return None
+            if math.prod(x.shape[: len(batch)]) == 1:
+                return Operand(x, 0, None)
+            return Operand(x, 1, example_table(x.shape, batch))
+
+        def q_and_k(items: list[Any], q: str, k: str) -> dict[str, Any]:
+            return {q: items[0], k: items[1] if len(items) > 1 else None}
+
+        tilings = self._tilings(operands, call, config)
+        programs = [problem.examples * tiling.programs(problem.length) for tiling in tilings]
+        cos, sin, positions = map(operand, operands.angles)
+        assert cos is not None and sin is not None
+        results = launch(
+            *(kernel, sum(programs), arch, {"num_warps": config.warps}),
+            **q_and_k([Source(*map(operand, stream)) for stream in operands.streams], "q", "k"),
+            angles=Angles(cos, sin, operands.angles.cos.shape[-2], positions),
+            length=problem.length,
+            eps=call.options.eps,
+            q_programs=programs[0],
+            **q_and_k(outputs, "q_out", "k_out"),
+            HEAD=problem.layout,
+            **q_and_k(tilings, "Q", "K"),
+            **extra,
+        )
+        return jax.tree.unflatten(jax.tree.structure(outputs), results)
+
+
+def _arrays(operands: Operands, call: Call) -> list[jax.ShapeDtypeStruct]:
+    """The shape and dtype of each stream, with the whole batch."""
+    batch = call.batch(operands)
+    arrays: list[Any] = [stream.cotangent if stream.x is None else stream.x for stream in operands.streams]
+    return [jax.ShapeDtypeStruct((*batch, *x.shape[-3:]), x.dtype) for x in arrays]
+
+
+class Forward(_RopeOp):
+    name = "qk_norm_rope_quant"
+
+    def results(self, operands: Operands, call: Call) -> list[Any]:
+        pairs = zip(_arrays(operands, call), call.options.schemes, strict=True)
+        return [scheme.abstract(x.shape) if scheme else x for x, scheme in pairs]
+
+    def plain(self, operands: Operands, call: Call) -> list[Any]:
+        results = rope_plain.forward(operands, call.options)
+        return jax.tree.map(lambda y, full: jnp.broadcast_to(y, full.shape), results, self.results(operands, call))
+
+    def kernels(self, operands: Operands, call: Call, config: RopeConfig, arch: Architecture) -> list[Any]:
+        from jaxattn.kernels.rope import Result, rope_forward
+
+        schemes = call.options.schemes
+        outputs = [
+            Result(*scheme.outputs(y.shape, arch)) if scheme else Result(Output(y.shape, y.dtype), None)
+            for y, scheme in zip(self.results(operands, call), schemes, strict=True)
+        ]
+        results = self._launch(rope_forward, operands, call, config, arch, outputs, INVERSE=call.options.inverse)
+        return [
+            scheme.wrap(values, scales) if scheme else values
+            for (values, scales), scheme in zip(results, schemes, strict=True)
+        ]
+
+
+class Rotation(Forward):
+    """One stream that is only turned. That is linear, and its transpose turns back, so it has every derivative."""
+
+    name = "rope"
+
+    def __init__(self) -> None:
+        super().__init__()
+        ad.primitive_jvps[self.primitive] = self._jvp
+        ad.primitive_transposes[self.primitive] = self._transpose
+
+    def _jvp(self, primals: Any, tangents: Any, *, call: Call) -> Any:
+        refuse_table_derivatives(not isinstance(tangent, ad.Zero) for tangent in tangents[1:3])
+        return self.primitive.bind(*primals, call=call), self.primitive.bind(tangents[0], *primals[1:], call=call)
+
+    def _transpose(self, cotangents: Any, x: Any, *angles: jax.Array, call: Call) -> list[Any]:
+        grad = None
+        if not isinstance(cotangents[0], ad.Zero):
+            back = replace(call, options=replace(call.options, inverse=not call.options.inverse))
+            grad = sum_to(self.primitive.bind(cotangents[0], *angles, call=back)[0], x.aval)
+        return [grad, *[None] * len(angles)]
+
+
+class Backward(_RopeOp):
+    """A result is the gradient of x, and that of the weight if wanted: in fp32, with one row for each example."""
+
+    name = "qk_norm_rope_backward"
+
+    def results(self, operands: Operands, call: Call) -> list[Any]:
+        return [
+            (x, jax.ShapeDtypeStruct((*x.shape[:-3], x.shape[-1]), jnp.float32) if wanted else None)
+            for x, wanted in zip(_arrays(operands, call), call.options.weight_gradients, strict=True)
+        ]
+
+    def plain(self, operands: Operands, call: Call) -> list[Any]:
+        def gradients(stream: Any, full: jax.ShapeDtypeStruct, wanted: bool) -> Any:
+            x = jnp.broadcast_to(stream.cotangent if stream.x is None else stream.x, full.shape)
+            weight = stream.weight
+            if weight is not None:
+                weight = jnp.broadcast_to(weight.astype(jnp.float32), (*full.shape[:-3], full.shape[-1]))
+            _, pull = jax.vjp(lambda x, w: rope_plain.transform(x, w, operands.angles, call.options), x, weight)
+            dx, dweight = pull(jnp.broadcast_to(stream.cotangent.astype(jnp.float32), full.shape))
+            return dx, dweight if wanted else None
+
+        return list(map(gradients, operands.streams, _arrays(operands, call), call.options.weight_gradients))
+
+    def kernels(self, operands: Operands, call: Call, config: RopeConfig, arch: Architecture) -> list[Any]:
+        from jaxattn.kernels.rope import Gradient, rope_backward
+
+        outputs = []
+        for (x, weight), tiling in zip(
+            self.results(operands, call), self._tilings(operands, call, config), strict=True
+        ):
+            partial_sums = Output((*x.shape[:-3], tiling.programs(x.shape[-3]), x.shape[-1]), jnp.float32)
+            outputs.append(Gradient(Output(x.shape, x.dtype), None if weight is None else partial_sums))
+        results = self._launch(rope_backward, operands, call, config, arch, outputs)
+        return [(x, None if partial_sums is None else partial_sums.sum(-2)) for x, partial_sums in results]
+
+
+def refuse_table_derivatives(perturbed: Any) -> None:
+    for name, is_perturbed in zip(("cos", "sin"), perturbed, strict=True):
+        if is_perturbed:
+            raise TypeError(
+                f'the kernels have no derivative in {name}; use jax.lax.stop_gradient on it, or implementation="xla"'
+            )
+
+
+def sum_to(grad: jax.Array, like: Any) -> jax.Array:
+    """The gradient of an operand that examples share."""
+    shared = [axis for axis, size in enumerate(like.shape) if size != grad.shape[axis]]
+    return (grad.sum(shared, jnp.float32, keepdims=True) if shared else grad).astype(like.dtype)
+
+
+forward_op, rotation_op, backward_op = Forward(), Rotation(), Backward()

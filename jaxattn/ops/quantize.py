@@ -1,0 +1,118 @@
+"""`quantize`, and the checks and the refusal of derivatives that every quantising op needs."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxattn.configs.quantize import QuantizeConfig
+from jaxattn.lowering import quantized
+from jaxattn.lowering.primitive import vary_together
+from jaxattn.lowering.quantize import Operands, quantize_op
+from jaxattn.lowering.quantized import E8M0, FP8_DTYPES, SCALE_DTYPES, Quantized, Scheme
+from jaxattn.ops import arguments
+
+
+def quantize(
+    x: jax.typing.ArrayLike,
+    block: Sequence[int | None],
+    *,
+    dtype: jax.typing.DTypeLike | None = None,
+    scale_dtype: jax.typing.DTypeLike = jnp.float32,
+    scales: jax.typing.ArrayLike | None = None,
+    implementation: arguments.Implementation = None,
+    config: QuantizeConfig | None = None,
+) -> Quantized:
+    """Quantises `x` to FP8, with one scale for each block. It has no derivative.
+
+    Args:
+        x: float16, bfloat16 or float32.
+        block: A block's size on the trailing axes, `None` for a whole axis: `(None,)` is a row, `(128,)` a group and
+            `(128, 128)` a weight block. The last block of an axis may be short.
+        dtype: `float8_e4m3fn` or `float8_e4m3fnuz`. The default is `fp8_dtype()`.
+        scale_dtype: With float32 a scale is `max(amax, 1e-12) / finfo(dtype).max`. With `float8_e8m0fnu` that is
+            rounded up to a power of two.
+        scales: Scales to use instead, in the shape of the result's. Values that they leave out of range saturate.
+        implementation: `None`, `"triton"` for a kernel, or `"xla"` for plain JAX.
+        config: Forces a tiling.
+    """
+    arguments.check_implementation(implementation, config)
+    arguments.check_config(config, QuantizeConfig)
+    [x] = arguments.float_operands(x=x)
+    block = quantized.checked_block(block)
+    quantized.scales_shape(x.shape, block)  # Checks the block's rank.
+    dtype = quantized.fp8_dtype() if dtype is None else one_of("dtype", dtype, FP8_DTYPES)
+    scale_dtype = one_of("scale_dtype", scale_dtype, SCALE_DTYPES)
+    if scales is not None:
+        scales = _given_scales(scales, scale_dtype)
+        quantized.check_scales_shape(scales.shape, x.shape, block)
+        scale_dtype = scales.dtype
+
+    scheme, sources = Scheme(block, dtype, scale_dtype), vary_together(Operands(x, scales))
+    operands = jax.lax.stop_gradient(sources)
+    if implementation == "xla":
+        return not_differentiable(scheme.apply(*operands), sources)
+    result = quantize_op(
+        operands, scheme, batch_rank=x.ndim - len(block), kernels_only=implementation == "triton", config=config
+    )
+    return not_differentiable(result, sources)
+
+
+def _given_scales(value: Any, scale_dtype: np.dtype) -> jax.Array:
+    scales = arguments.array("scales", value, "floating")
+    if scales.dtype == E8M0:
+        return scales
+    if scale_dtype == E8M0:
+        raise TypeError(f"scales are used as given, so they must be of scale_dtype, {E8M0}, got {scales.dtype}")
+    return scales.astype(jnp.float32)
+
+
+def one_of(name: str, value: Any, allowed: Sequence[np.dtype]) -> np.dtype:
+    try:
+        value = jnp.dtype(value)
+    except (TypeError, ValueError):
+        value = repr(value)
+    if not isinstance(value, np.dtype) or value not in allowed:
+        raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}, got {value}")
+    return value
+
+
+def _refuse(*_: Any) -> NoReturn:
+    raise TypeError("a Quantized result has no derivative; to treat it as a constant, use jax.lax.stop_gradient on it")
+
+
+def _transpose(cotangent: Any, *operands: Any) -> list[None]:
+    return [None] * len(operands) if isinstance(cotangent, ad.Zero) else _refuse()
+
+
+def _batch(operands: Sequence[Any], axes: Sequence[int | None]) -> tuple[Any, int | None]:
+    return _no_tangent_p.bind(*operands), axes[0]
+
+
+# The tangent of its first operand, made from the others. It raises only if something uses it, so a function may return
+# a quantised array next to a loss that it differentiates.
+_no_tangent_p = Primitive("jaxattn_no_derivative")
+_no_tangent_p.def_abstract_eval(lambda primal, *_: primal)
+_no_tangent_p.def_impl(_refuse)
+mlir.register_lowering(_no_tangent_p, _refuse)
+ad.primitive_transposes[_no_tangent_p] = _transpose
+batching.primitive_batchers[_no_tangent_p] = _batch
+
+
+@jax.custom_jvp
+def not_differentiable(result: Quantized, sources: Any) -> Quantized:
+    """Returns `result`, which was made from `stop_gradient(sources)`, with a derivative that raises."""
+    return result
+
+
+def _jvp(primals: Any, tangents: Any) -> Any:
+    moving = [tangent for tangent in jax.tree.leaves(tangents[1]) if not isinstance(tangent, SymbolicZero)]
+    return not_differentiable(*primals), jax.tree.map(lambda leaf: _no_tangent_p.bind(leaf, *moving), primals[0])
+
+
+not_differentiable.defjvp(_jvp, symbolic_zeros=True)
