@@ -1,5 +1,35 @@
 """Triton attention kernels as JAX primitives. Whatever is not exported here is private."""
 
+from jaxattn.configs.quantize import QuantizeConfig
+from jaxattn.configs.rope import RopeConfig
+from jaxattn.lowering.quantized import Quantized, fp8_dtype
+from jaxattn.ops.quantize import quantize
+from jaxattn.ops.rope import qk_norm_rope_quant, rope
+from jaxattn.configs.attention.hopper import HopperAttention, HopperAttentionGrad
+from jaxattn.configs.attention.portable import PortableAttention, PortableAttentionGrad
+from jaxattn.ops.attention.core import ATTENTION_CHECKPOINT_NAMES
+from jaxattn.ops.attention.dense import flash_attention
+from jaxattn.ops.attention.drop_in import dot_product_attention
+from jaxattn.ops.attention.merge import merge_attention
+from jaxattn.ops.attention.varlen import flash_attention_varlen
 from jaxattn.tools.explain import explain
 
-__all__ = ["explain"]
+__all__ = [
+    "ATTENTION_CHECKPOINT_NAMES",
+    "HopperAttention",
+    "HopperAttentionGrad",
+    "PortableAttention",
+    "PortableAttentionGrad",
+    "dot_product_attention",
+    "flash_attention",
+    "flash_attention_varlen",
+    "merge_attention",
+    "QuantizeConfig",
+    "Quantized",
+    "RopeConfig",
+    "explain",
+    "fp8_dtype",
+    "qk_norm_rope_quant",
+    "quantize",
+    "rope",
+]

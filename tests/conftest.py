@@ -12,6 +12,9 @@ import pytest
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
+if jax.default_backend() == "cpu":  # These programs run once, so compiling them is most of the suite's time.
+    jax.config.update("jax_disable_most_optimizations", True)
+
 PLUGINS = {"cuda": "jax_cuda13_plugin", "rocm": "jax_rocm7_plugin"}
 
 

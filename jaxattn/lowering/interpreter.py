@@ -100,6 +100,7 @@ def interpreting(arrays: dict[Buffer, np.ndarray]) -> Iterator[Any]:
                 builder.options, sanitize_overflow=False, allowed_dot_input_precisions=precisions
             )
             scope.set_attr(builder, "options", options)
+            scope.set_attr(tl, "inline_asm_elementwise", _inline_assembly)
             _repair_narrow_floats(scope)
             _check_bounds(scope, arrays)
             yield scope
@@ -111,6 +112,11 @@ def decode(handle: Any) -> np.ndarray:
     """The numbers that a tensor's handle stands for."""
     narrow = _NARROW.get(handle.dtype.scalar.name)
     return handle.data if narrow is None else handle.data.view(narrow).astype(np.float32)
+
+
+def _inline_assembly(text: str, _constraints: str, arguments: Sequence[tl.tensor], *_: Any, **__: Any) -> tl.tensor:
+    instruction = {"tanh.approx.f32": np.tanh}[text.split()[0]]
+    return as_tensor(instruction(*(decode(x.handle) for x in arguments)))
 
 
 def _element_type(dtype: np.dtype) -> tl.dtype:

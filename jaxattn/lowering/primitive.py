@@ -87,7 +87,7 @@ class Op(ABC):
             # Now, so that a bad config fails at the caller's line and not inside the compiler.
             self.choose(operands, call, call.target.likeliest)
         results = self.primitive.bind(*arrays, call=call)
-        return jax.tree.structure(self.results(operands, call)).unflatten(results)
+        return jax.tree.unflatten(jax.tree.structure(self.results(operands, call)), results)
 
     def choose(self, operands: Any, call: Call, arch: Architecture, *, interpreted: bool = False) -> Choice:
         if any(x.size == 0 for x in jax.tree.leaves(operands)):

@@ -1,0 +1,214 @@
+"""Configs and rules for the portable attention kernels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jaxattn.configs.architectures import Architecture
+from jaxattn.configs.attention.problem import MAX_SPLITS, AttentionProblem
+from jaxattn.configs.selection import Choice, Config, over_shared_memory
+
+BLOCKS = (16, 32, 64, 128, 256)
+STAGES = range(1, 6)
+SPLITS = range(1, MAX_SPLITS + 1)
+WAVES = range(9)
+
+
+class Loop(NamedTuple):
+    """One kernel's tiling: it owns so many rows, and walks the other axis in steps of so many."""
+
+    own: int
+    step: int
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class PortableAttention(Config):
+    """The portable forward kernel."""
+
+    block_q: int = 64
+    block_k: int = 64
+    warps: int = 4
+    stages: int = 2
+    splits: int = 1
+    """Cuts each query tile's keys into so many parts, to be merged afterwards."""
+    waves_per_eu: int = 0
+    """AMD only: the occupancy that the compiler should leave registers for. 0 leaves it free."""
+
+    @property
+    def loop(self) -> Loop:
+        return Loop(self.block_q, self.block_k, self.warps, self.stages)
+
+    def broken_limit(self, problem: AttentionProblem, arch: Architecture) -> str | None:
+        return (
+            problem.too_large()
+            or self.outside(block_q=BLOCKS, block_k=BLOCKS, warps=_warps(arch), stages=STAGES, splits=SPLITS)
+            or self.outside(waves_per_eu=(0,) if arch.platform == "cuda" else WAVES)
+            or over_shared_memory(shared_memory(self.loop, problem, arch, backward=False), arch)
+        )
+
+
+@dataclass(frozen=True)
+class PortableAttentionGrad(Config):
+    """The portable backward kernels: one for dQ, and one for dK and dV."""
+
+    dq_block_q: int = 64
+    dq_block_k: int = 32
+    dq_warps: int = 4
+    dq_stages: int = 2
+    dkdv_block_k: int = 64
+    dkdv_block_q: int = 32
+    dkdv_warps: int = 4
+    dkdv_stages: int = 2
+    splits: int = 1
+    """Cuts each key tile's queries into so many parts, to be summed afterwards."""
+    waves_per_eu: int = 0
+
+    @property
+    def dq(self) -> Loop:
+        return Loop(self.dq_block_q, self.dq_block_k, self.dq_warps, self.dq_stages)
+
+    @property
+    def dkdv(self) -> Loop:
+        return Loop(self.dkdv_block_k, self.dkdv_block_q, self.dkdv_warps, self.dkdv_stages)
+
+    def broken_limit(self, problem: AttentionProblem, arch: Architecture) -> str | None:
+        return (
+            problem.too_large()
+            or self.outside(dq_block_q=BLOCKS, dq_block_k=BLOCKS, dq_warps=_warps(arch), dq_stages=STAGES)
+            or self.outside(dkdv_block_k=BLOCKS, dkdv_block_q=BLOCKS, dkdv_warps=_warps(arch), dkdv_stages=STAGES)
+            or self.outside(splits=SPLITS, waves_per_eu=(0,) if arch.platform == "cuda" else WAVES)
+            or over_shared_memory(max(shared_memory(x, problem, arch, True) for x in (self.dq, self.dkdv)), arch)
+        )
+
+
+def _warps(arch: Architecture) -> tuple[int, ...]:
+    # jaxlib's ROCm launcher counts in 64 threads.
+    return (2, 4, 8, 16) if arch.platform == "rocm" and arch.wave_size == 32 else (1, 2, 4, 8, 16)
+
+
+def _padded(width: int) -> int:
+    return max(16, 1 << (width - 1).bit_length())
+
+
+def shared_memory(loop: Loop, problem: AttentionProblem, arch: Architecture, backward: bool) -> int:
+    """An upper estimate of what Triton allocates. Lowering checks the real figure."""
+    qk, value = (_padded(width) * problem.itemsize for width in (problem.head_dim, problem.value_dim))
+    resident = loop.own * (qk + value * backward)
+    streamed = loop.step * (qk + value)
+    pairs = loop.own * loop.step
+    per_stage = streamed + pairs * (problem.bias_itemsize + problem.mask) + 16 * loop.step
+    # fp32 operands are split or transposed through one more copy. So are the weights, on some chips.
+    scratch = streamed * (problem.itemsize == 4) + pairs * max(problem.itemsize * (1 + backward), problem.bias_itemsize)
+    if arch.platform == "rocm":  # Here a tile's own rows only pass through on their way to registers.
+        return max(loop.own * max(qk, value), loop.stages * per_stage + scratch)
+    return max(resident + loop.stages * per_stage + scratch, loop.own * max(qk, value) * 2)
+
+
+class _Preferred(NamedTuple):
+    forward: Loop
+    dq: Loop
+    dkdv: Loop
+    waves_per_eu: int = 0
+
+
+# For 16-bit inputs, by the largest head dim served. Only sm90's have been timed.
+_SM90 = {
+    64: _Preferred(Loop(128, 64, 8, 3), Loop(128, 64, 8, 3), Loop(128, 64, 8, 3)),
+    128: _Preferred(Loop(128, 128, 8, 3), Loop(128, 64, 8, 3), Loop(128, 64, 8, 3)),
+    256: _Preferred(Loop(128, 64, 8, 2), Loop(128, 32, 8, 2), Loop(64, 32, 8, 2)),
+}
+_SM80 = {
+    64: _Preferred(Loop(128, 64, 4, 3), Loop(128, 32, 4, 3), Loop(128, 32, 4, 3)),
+    128: _Preferred(Loop(128, 64, 8, 3), Loop(128, 32, 8, 3), Loop(128, 32, 8, 3)),
+    256: _Preferred(Loop(64, 32, 4, 2), Loop(64, 32, 4, 2), Loop(32, 32, 8, 2)),
+}
+_OTHER_NVIDIA = {
+    128: _Preferred(Loop(64, 64, 4, 2), Loop(64, 32, 4, 2), Loop(64, 32, 4, 2)),
+    256: _Preferred(Loop(64, 32, 4, 2), Loop(32, 32, 4, 2), Loop(32, 32, 8, 2)),
+}
+_INSTINCT = {
+    128: _Preferred(Loop(128, 64, 4, 1), Loop(128, 32, 4, 1), Loop(128, 32, 4, 1), waves_per_eu=2),
+    256: _Preferred(Loop(64, 32, 4, 1), Loop(64, 32, 4, 1), Loop(64, 16, 4, 1), waves_per_eu=1),
+}
+_RADEON = {
+    128: _Preferred(Loop(64, 32, 4, 2), Loop(64, 16, 4, 1), Loop(64, 16, 4, 1), waves_per_eu=1),
+    256: _Preferred(Loop(64, 16, 4, 1), Loop(32, 16, 4, 1), Loop(32, 16, 4, 1), waves_per_eu=1),
+}
+_TABLES = {
+    "sm80": _SM80,
+    "sm90": _SM90,
+    "gfx90a": _INSTINCT,
+    "gfx942": _INSTINCT,
+    "gfx950": _INSTINCT,
+    "gfx1250": _INSTINCT,
+    "gfx1100": _RADEON,
+    "gfx1201": _RADEON,
+    # Few, large steps: each costs the interpreter about the same.
+    "interpreter": {256: _Preferred(*[Loop(64, 64, 4, 1)] * 3)},
+}
+
+
+def _preferred(problem: AttentionProblem, arch: Architecture) -> tuple[_Preferred, str]:
+    table = _TABLES.get(arch.name, _RADEON if arch.platform == "rocm" else _OTHER_NVIDIA)
+    width = min(width for width in table if width >= problem.widest)
+    kind = f"{arch.name} tiling" if arch.name in _TABLES else "safe tiling"
+    return table[width], f"{kind} for head dims to {width}"
+
+
+def _fitted(
+    loop: Loop, tiles: Callable[[int], int], problem: AttentionProblem, arch: Architecture, backward: bool
+) -> Loop:
+    """Shrinks a tiling to suit fp32, to give more units a program, and to fit shared memory."""
+    if problem.itemsize == 4 and arch.platform != "cpu":
+        own = 64 if problem.widest <= 128 and not problem.exact else 32
+        loop = Loop(min(loop.own, own), min(loop.step, 32), 4, min(loop.stages, 2))
+    if loop.own > 64 and (tiles(loop.own) < arch.units or tiles(64) == tiles(loop.own)):
+        loop = loop._replace(own=64, warps=4)
+    while shared_memory(loop, problem, arch, backward) > arch.shared_memory:
+        if loop.stages > 2 or (loop.step == 16 and loop.stages > 1):
+            loop = loop._replace(stages=loop.stages - 1)
+        elif loop.step > 16:
+            loop = loop._replace(step=loop.step // 2)
+        elif loop.own > 16:
+            loop = loop._replace(own=loop.own // 2, warps=4)
+        else:
+            break
+    return loop
+
+
+def _choose(config: Config, reason: str, problem: AttentionProblem, arch: Architecture) -> Choice:
+    limit = config.broken_limit(problem, arch)
+    return Choice(None, limit) if limit else Choice(config, reason)
+
+
+def forward_rule(problem: AttentionProblem, arch: Architecture) -> Choice:
+    if limit := problem.too_large():
+        return Choice(None, limit)
+    preferred, reason = _preferred(problem, arch)
+    loop = _fitted(preferred.forward, problem.query_tiles, problem, arch, backward=False)
+    config = PortableAttention(*loop, problem.forward_splits(loop.own, arch), preferred.waves_per_eu)
+    load = problem.query_tiles(loop.own) * config.splits / arch.units
+    return _choose(config, f"{reason}; {load:.3g} programs a unit", problem, arch)
+
+
+def backward_rule(problem: AttentionProblem, arch: Architecture) -> Choice:
+    if limit := problem.too_large():
+        return Choice(None, limit)
+    preferred, reason = _preferred(problem, arch)
+    dq = _fitted(preferred.dq, problem.query_tiles, problem, arch, backward=True)
+    dkdv = _fitted(preferred.dkdv, problem.key_tiles, problem, arch, backward=True)
+    config = PortableAttentionGrad(*dq, *dkdv, problem.backward_splits(dkdv.own, arch), min(preferred.waves_per_eu, 1))
+    load = problem.key_tiles(dkdv.own) * config.splits / arch.units
+    return _choose(config, f"{reason}; {load:.3g} dK programs a unit", problem, arch)
+
+
+def bias_loop(problem: AttentionProblem, arch: Architecture) -> Loop:
+    """For the kernel that computes a bias's gradient. It reloads all four operands on every turn."""
+    row_bytes = (_padded(problem.head_dim) + _padded(problem.value_dim)) * problem.itemsize
+    stages = 2 if arch.platform == "cuda" and problem.itemsize == 2 else 1
+    block = 32 if problem.itemsize == 4 and arch.platform != "cpu" else 64
+    while block > 16 and (2 * stages + 1) * block * row_bytes + 4 * stages * block * block > arch.shared_memory:
+        block, stages = (block, 1) if stages > 1 else (block // 2, 1)
+    return Loop(block, block, 4, stages)

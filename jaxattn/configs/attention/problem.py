@@ -1,0 +1,77 @@
+"""What selection knows about one attention call."""
+
+from dataclasses import dataclass
+
+from jaxattn.configs.architectures import Architecture
+
+MAX_HEAD_DIM = 256
+MAX_LENGTH = 2**29
+MAX_ROW = 2**22
+"""Elements in one token's heads. A block of 256 such rows is addressed with 32 bits."""
+MAX_SPLITS = 64
+
+
+@dataclass(frozen=True)
+class AttentionProblem:
+    examples: int
+    q_size: int
+    kv_size: int
+    q_heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    itemsize: int
+    exact: bool = False
+    """Whether fp32 products must be true fp32."""
+    lower: int | None = None
+    """Query `i` sees at most the keys from `i + lower` to `i + upper`. None if open, or not known until run time."""
+    upper: int | None = None
+    irregular: bool = False
+    """Whether arrays decide which blocks are visible."""
+    bias_itemsize: int = 0
+    """Of a bias that has a number for every pair."""
+    mask: bool = False
+    dropout: bool = False
+    deterministic: bool = False
+
+    @property
+    def widest(self) -> int:
+        return max(self.head_dim, self.value_dim)
+
+    @property
+    def uneven(self) -> bool:
+        """Whether tiles may differ much in their work."""
+        return self.irregular or self.lower is not None or self.upper is not None
+
+    @property
+    def band(self) -> int:
+        lower = -self.q_size if self.lower is None else self.lower
+        return max(1, (self.kv_size if self.upper is None else self.upper) - lower + 1)
+
+    def query_tiles(self, rows: int) -> int:
+        return self.examples * self.q_heads * -(-self.q_size // rows)
+
+    def key_tiles(self, rows: int) -> int:
+        return self.examples * self.kv_heads * -(-self.kv_size // rows)
+
+    def too_large(self) -> str | None:
+        """Why no kernel can run this, if so."""
+        if self.widest > MAX_HEAD_DIM:
+            return f"the kernels take head dims up to {MAX_HEAD_DIM}, got {self.widest}"
+        if self.q_heads * self.widest > MAX_ROW:
+            return f"the kernels take up to {MAX_ROW} elements a token, got {self.q_heads * self.widest}"
+        return None
+
+    def forward_splits(self, rows: int, arch: Architecture) -> int:
+        """Into how many parts to cut each query tile's keys."""
+        return _splits(self.query_tiles(rows), min(self.kv_size, self.band + rows), arch)
+
+    def backward_splits(self, rows: int, arch: Architecture) -> int:
+        """Into how many parts to cut each key tile's queries."""
+        return _splits(self.key_tiles(rows), min(self.q_size, self.band + rows) * self.q_heads // self.kv_heads, arch)
+
+
+def _splits(tiles: int, rows_walked: int, arch: Architecture) -> int:
+    """Enough parts to give every unit a program, as long as each has work enough to pay for merging them."""
+    parts = min(arch.units // tiles, rows_walked // 512, MAX_SPLITS)
+    return parts if parts >= 2 and rows_walked >= 2048 else 1

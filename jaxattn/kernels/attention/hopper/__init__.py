@@ -1,0 +1,1 @@
+"""Warp-specialised attention in Gluon, for sm90."""

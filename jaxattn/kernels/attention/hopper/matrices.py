@@ -1,0 +1,150 @@
+"""Moves and multiplies matrices whose width is a head dim.
+
+Gluon's shapes are powers of two, so such a matrix is a tuple of one or two *parts*: 192 columns are 128 and 64. The copy
+engine fills whatever lies past the head dim, or past a sequence's end, with zeros.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
+
+from jaxattn.kernels.attention.records import Operand
+from jaxattn.kernels.attention.scores import Block, block_of
+from jaxattn.kernels.attention.tiles import of_example
+
+ROWS = gl.constexpr(64)
+"""Of a warpgroup's share of a product."""
+
+RAGGED_ROWS = gl.constexpr(2**30)
+"""The height of a ragged descriptor: see `copy`."""
+
+
+@gluon.constexpr_function
+def product_layout(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.constexpr_function
+def operand_layout(columns: int) -> gl.DotOperandLayout:
+    """For the left operand of a product with so many columns."""
+    return gl.DotOperandLayout(0, product_layout(columns), 2)
+
+
+@gluon.constexpr_function
+def shared_layout(columns: int, rank: int = 2) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(min(128, 2 * columns), 16, rank=rank)
+
+
+@gluon.constexpr_function
+def _sector_layout(columns: int) -> gl.DistributedLinearLayout:
+    """A product's layout after one shuffle, which gives each row of four threads 32 adjacent bytes."""
+    registers = [[0, 1], [0, 2], [8, 0]] + [[0, 1 << bit] for bit in range(4, columns.bit_length() - 1)]
+    lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, columns])
+
+
+@gluon.jit
+def _allocate_part(descriptor: tma.tensor_descriptor, STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
+    shape: gl.constexpr = descriptor.block_shape
+    return gl.allocate_shared_memory(descriptor.dtype, [STAGES, shape[-2], shape[-1]], shared_layout(shape[-1]))
+
+
+@gluon.jit
+def allocate(operand: Operand, STAGES: gl.constexpr) -> tuple:
+    return [_allocate_part(descriptor, STAGES) for descriptor in operand.data]
+
+
+@gluon.constexpr_function
+def size_of(*operands: Operand) -> int:
+    """The bytes in one block of each."""
+    return sum(descriptor.block_type.nbytes for operand in operands for descriptor in operand[0])
+
+
+@gluon.jit
+def copy(
+    operand: Operand, parts: gl.tuple, barrier: gl.shared_memory_descriptor, example: gl.tensor, head: gl.tensor,
+    start: gl.tensor, length: gl.tensor, size: gl.tensor,
+) -> None:  # fmt: skip
+    """Starts to copy one block into `parts`.
+
+    A descriptor is `[examples, heads, rows, width]`, or *ragged* where lengths are only known at run time. A ragged one
+    is entered `length` rows short of its end, so that the hardware's own bounds check zeroes the rows past the length.
+    Two more axes move the address back to the example: the first by -RAGGED_ROWS rows, wrapping at 64 bits.
+    """
+    example = of_example(operand.examples, example, example)
+    if len(operand.data[0].block_shape) == 4:
+        place = (example, head, start)
+    else:
+        place = (RAGGED_ROWS, example * size + length, head, RAGGED_ROWS - length + start)
+    for part in gl.static_range(len(parts)):
+        tma.async_load(operand.data[part], place + (part * parts[0].shape[1],), barrier, parts[part])
+
+
+@gluon.jit
+def zeros(buffers: gl.tuple) -> tuple:
+    """An accumulator as wide as the matrices in `buffers`."""
+    return [gl.zeros([ROWS, part.shape[-1]], gl.float32, product_layout(part.shape[-1])) for part in buffers]
+
+
+@gluon.jit
+def start_inner(a: gl.tuple, b: gl.tuple) -> gl.tensor:
+    """Starts a · bᵀ, which takes one place in the MMA queue for each part."""
+    COLUMNS: gl.constexpr = b[0].shape[0]
+    product = gl.zeros([ROWS, COLUMNS], gl.float32, product_layout(COLUMNS))
+    for part in gl.static_range(len(b)):
+        product = warpgroup_mma(a[part], b[part].permute((1, 0)), product, use_acc=part > 0, is_async=True)
+    return product
+
+
+@gluon.jit
+def as_operand(x: gl.tensor, parts: gl.tuple) -> gl.tensor:
+    """`x`, rounded and laid out to multiply `parts`."""
+    return gl.convert_layout(x.to(parts[0].dtype), operand_layout(parts[0].shape[-1]), assert_trivial=True)
+
+
+@gluon.jit
+def start_outer(acc: gl.tuple, a: gl.tensor, b: gl.tuple) -> tuple:
+    """Starts acc + a · b, which takes one place in the MMA queue for each part."""
+    started = ()
+    for part in gl.static_range(len(b)):
+        started += (warpgroup_mma(as_operand(a, b[part:]), b[part], acc[part], is_async=True),)
+    return started
+
+
+@gluon.jit
+def finish_outer(started: gl.tuple, a: gl.tensor, BEHIND: gl.constexpr) -> tuple:
+    """Waits until only `BEHIND` MMAs are left in the queue. `a` must stay in its registers until then."""
+    return warpgroup_mma_wait(BEHIND, deps=started + (a,))[: len(started)]
+
+
+@gluon.jit
+def as_rows(x: gl.tensor, part: gl.tensor) -> gl.tensor:
+    """A vector with a number for each row, laid out for `part`."""
+    return gl.convert_layout(x, gl.SliceLayout(1, part.type.layout), assert_trivial=True)
+
+
+@gluon.jit
+def row_numbers(start: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
+    return start + gl.arange(0, ROWS, gl.SliceLayout(1, product_layout(COLUMNS)))
+
+
+@gluon.jit
+def block_at(head: gl.tensor, rows: gl.tensor, start: gl.tensor, tiling: gl.constexpr) -> Block:
+    return block_of(
+        head, rows, start, gl.arange(0, tiling.step, gl.SliceLayout(0, product_layout(tiling.step))), tiling
+    )
+
+
+@gluon.jit
+def store(
+    parts: gl.tuple, head: gl.tensor, start: gl.tensor, size: gl.tensor, HEADS: gl.constexpr, WIDTH: gl.constexpr
+) -> None:
+    """From registers to rows of one head of an array `[examples, size, HEADS, WIDTH]`."""
+    head += start.to(gl.int64) * (HEADS * WIDTH)
+    for part in gl.static_range(len(parts)):
+        x = parts[part].to(head.dtype.element_ty)
+        if x.dtype != gl.float32:
+            x = gl.convert_layout(x, _sector_layout(x.shape[1]))
+        rows = gl.arange(0, ROWS, gl.SliceLayout(1, x.type.layout))[:, None]
+        columns = part * parts[0].shape[1] + gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
+        gl.store(head + rows * (HEADS * WIDTH) + columns, x, mask=(rows < size - start) & (columns < WIDTH))

@@ -1,0 +1,1 @@
+"""Attention in plain Triton, for every architecture and the interpreter."""

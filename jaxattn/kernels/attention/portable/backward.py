@@ -1,0 +1,100 @@
+"""The backward pass, as one kernel for dQ and one for dK and dV. Neither uses atomics, so both are deterministic."""
+
+import triton
+import triton.language as tl
+
+from jaxattn.kernels.attention.portable.rows import head_start, load_rows, operand_start, padded, store_rows
+from jaxattn.kernels.attention.portable.statistics import Statistics, load_statistics
+from jaxattn.kernels.attention.records import Operand, Scene, Schedule
+from jaxattn.kernels.attention.scores import block_of, dropout_gain, dropped, hide, scores
+from jaxattn.kernels.attention.softmax import score_gradient, weights, within_length
+from jaxattn.kernels.attention.tiles import block_start, locate, steps
+
+
+@triton.jit
+def attention_dq(
+    q: Operand, k: Operand, v: Operand, d_out: Operand, statistics: Statistics, scene: Scene, schedule: Schedule,
+    dq: tl.tensor, spec: tl.constexpr, tiling: tl.constexpr, SCALED: tl.constexpr,
+) -> None:  # fmt: skip
+    """Unless `SCALED`, dQ lacks its factor of `scale`."""
+    tile, walk = locate(tl.program_id(0), scene, schedule, spec, tiling)
+    kv_head = tile.head // (spec.q_heads // spec.kv_heads)
+    q_start = operand_start(q, tile.example, scene.q_size, tile.head, spec.q_heads, spec.head_dim)
+    k_start = operand_start(k, tile.example, scene.kv_size, kv_head, spec.kv_heads, spec.head_dim)
+    v_start = operand_start(v, tile.example, scene.kv_size, kv_head, spec.kv_heads, spec.value_dim)
+    do_start = operand_start(d_out, tile.example, scene.q_size, tile.head, spec.q_heads, spec.value_dim)
+    queries = load_rows(q_start, tile.start, tile.own_length, tiling.own, spec.q_heads, spec.head_dim)
+    d_outs = load_rows(do_start, tile.start, tile.own_length, tiling.own, spec.q_heads, spec.value_dim)
+    rows = tile.start + tl.arange(0, tiling.own)
+    shift, delta = load_statistics(statistics, tile.example, tile.head, rows, spec)
+
+    acc = tl.zeros([tiling.own, padded(spec.head_dim)], tl.float32)
+    for edge in tl.static_range(2):
+        first, stop = steps(walk, edge)
+        for step in range(first, stop):
+            start = block_start(walk, step, tiling)
+            length = tile.other_length if edge else None
+            block = block_of(tile.head, rows, start, tl.arange(0, tiling.step), tiling)
+            keys = load_rows(k_start, start, length, tiling.step, spec.kv_heads, spec.head_dim)
+            values = load_rows(v_start, start, length, tiling.step, spec.kv_heads, spec.value_dim)
+            qk = tl.dot(queries, keys.T, input_precision=spec.precision)
+            dp = tl.dot(d_outs, values.T, input_precision=spec.precision)
+            s, slope = scores(qk, scene, tile, block, spec)
+            if edge:
+                s = hide(s, scene, tile, block, tiling)
+            p = weights(s, shift[:, None], tile, spec) * slope
+            ds = score_gradient(p, dp, delta[:, None], scene, tile, block, spec)
+            acc = tl.dot(ds.to(keys.dtype), keys, acc, input_precision=spec.precision)
+
+    if SCALED:
+        acc *= tile.scale
+    dq = head_start(dq, walk.slot, scene.q_size, tile.head, spec.q_heads, spec.head_dim)
+    acc = within_length(acc, rows, tile.own_length, scene)
+    store_rows(acc, dq, tile.start, scene.q_size, spec.q_heads, spec.head_dim)
+
+
+@triton.jit
+def attention_dkdv(
+    q: Operand, k: Operand, v: Operand, d_out: Operand, statistics: Statistics, scene: Scene, schedule: Schedule,
+    dk: tl.tensor, dv: tl.tensor, spec: tl.constexpr, tiling: tl.constexpr,
+) -> None:  # fmt: skip
+    """Scores are transposed here, keys by queries. One program sums over all the query heads of its KV head."""
+    GROUP: tl.constexpr = spec.q_heads // spec.kv_heads
+    tile, walk = locate(tl.program_id(0), scene, schedule, spec, tiling)
+    k_start = operand_start(k, tile.example, scene.kv_size, tile.head, spec.kv_heads, spec.head_dim)
+    v_start = operand_start(v, tile.example, scene.kv_size, tile.head, spec.kv_heads, spec.value_dim)
+    q_start = operand_start(q, tile.example, scene.q_size, 0, spec.q_heads, spec.head_dim)
+    do_start = operand_start(d_out, tile.example, scene.q_size, 0, spec.q_heads, spec.value_dim)
+    keys = load_rows(k_start, tile.start, tile.own_length, tiling.own, spec.kv_heads, spec.head_dim)
+    values = load_rows(v_start, tile.start, tile.own_length, tiling.own, spec.kv_heads, spec.value_dim)
+    rows = tile.start + tl.arange(0, tiling.own)
+
+    dk_acc = tl.zeros([tiling.own, padded(spec.head_dim)], tl.float32)
+    dv_acc = tl.zeros([tiling.own, padded(spec.value_dim)], tl.float32)
+    for edge in tl.static_range(2):
+        first, stop = steps(walk, edge)
+        for turn in range(first * GROUP, stop * GROUP):
+            start, head = block_start(walk, turn // GROUP, tiling), tile.head * GROUP + turn % GROUP
+            length = tile.other_length if edge else None
+            columns = start + tl.arange(0, tiling.step)
+            block = block_of(head, rows, start, tl.arange(0, tiling.step), tiling)
+            queries = load_rows(q_start + head * spec.head_dim, start, length, tiling.step, spec.q_heads, spec.head_dim)
+            d_outs = load_rows(
+                do_start + head * spec.value_dim, start, length, tiling.step, spec.q_heads, spec.value_dim
+            )
+            shift, delta = load_statistics(statistics, tile.example, head, columns, spec)
+            qk = tl.dot(keys, queries.T, input_precision=spec.precision)
+            dp = tl.dot(values, d_outs.T, input_precision=spec.precision)
+            s, slope = scores(qk, scene, tile, block, spec)
+            if edge:
+                s = hide(s, scene, tile, block, tiling)
+            p = weights(s, shift[None, :], tile, spec)
+            kept = dropped(p, scene, tile, block, spec)
+            dv_acc = tl.dot(kept.to(d_outs.dtype), d_outs, dv_acc, input_precision=spec.precision)
+            ds = score_gradient(p * slope, dp, delta[None, :], scene, tile, block, spec)
+            dk_acc = tl.dot(ds.to(queries.dtype), queries, dk_acc, input_precision=spec.precision)
+
+    dk = head_start(dk, walk.slot, scene.kv_size, tile.head, spec.kv_heads, spec.head_dim)
+    dv = head_start(dv, walk.slot, scene.kv_size, tile.head, spec.kv_heads, spec.value_dim)
+    store_rows(dk_acc * tile.scale, dk, tile.start, scene.kv_size, spec.kv_heads, spec.head_dim)
+    store_rows(dropout_gain(dv_acc, scene), dv, tile.start, scene.kv_size, spec.kv_heads, spec.value_dim)

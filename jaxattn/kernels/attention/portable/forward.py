@@ -1,0 +1,48 @@
+"""The forward pass."""
+
+import triton
+import triton.language as tl
+
+from jaxattn.kernels.attention.portable.rows import head_start, load_rows, operand_start, padded, store_rows
+from jaxattn.kernels.attention.records import Operand, Scene, Schedule
+from jaxattn.kernels.attention.scores import block_of, dropped, hide, scores
+from jaxattn.kernels.attention.softmax import advance, conclude, within_length
+from jaxattn.kernels.attention.tiles import block_start, locate, steps
+
+
+@triton.jit
+def attention_forward(
+    q: Operand, k: Operand, v: Operand, scene: Scene, schedule: Schedule, out: tl.tensor, lse: tl.tensor,
+    spec: tl.constexpr, tiling: tl.constexpr,
+) -> None:  # fmt: skip
+    tile, walk = locate(tl.program_id(0), scene, schedule, spec, tiling)
+    kv_head = tile.head // (spec.q_heads // spec.kv_heads)
+    q_start = operand_start(q, tile.example, scene.q_size, tile.head, spec.q_heads, spec.head_dim)
+    k_start = operand_start(k, tile.example, scene.kv_size, kv_head, spec.kv_heads, spec.head_dim)
+    v_start = operand_start(v, tile.example, scene.kv_size, kv_head, spec.kv_heads, spec.value_dim)
+    queries = load_rows(q_start, tile.start, tile.own_length, tiling.own, spec.q_heads, spec.head_dim)
+    rows = tile.start + tl.arange(0, tiling.own)
+
+    peak = tl.full([tiling.own], float("-inf"), tl.float32)
+    total = tl.zeros([tiling.own], tl.float32)
+    acc = tl.zeros([tiling.own, padded(spec.value_dim)], tl.float32)
+    for edge in tl.static_range(2):
+        first, stop = steps(walk, edge)
+        for step in range(first, stop):
+            start = block_start(walk, step, tiling)
+            length = tile.other_length if edge else None
+            block = block_of(tile.head, rows, start, tl.arange(0, tiling.step), tiling)
+            keys = load_rows(k_start, start, length, tiling.step, spec.kv_heads, spec.head_dim)
+            s, _slope = scores(tl.dot(queries, keys.T, input_precision=spec.precision), scene, tile, block, spec)
+            if edge:
+                s = hide(s, scene, tile, block, tiling)
+            p, peak, decay = advance(s, peak, tile, spec)
+            total = total * decay + tl.sum(p, 1)
+            values = load_rows(v_start, start, length, tiling.step, spec.kv_heads, spec.value_dim)
+            p = dropped(p, scene, tile, block, spec)
+            acc = tl.dot(p.to(values.dtype), values, acc * decay[:, None], input_precision=spec.precision)
+
+    acc *= conclude(peak, total, rows, lse, scene, tile, walk, spec)[:, None]
+    out = head_start(out, walk.slot, scene.q_size, tile.head, spec.q_heads, spec.value_dim)
+    acc = within_length(acc, rows, tile.own_length, scene)
+    store_rows(acc, out, tile.start, scene.q_size, spec.q_heads, spec.value_dim)

@@ -1,0 +1,98 @@
+"""The arguments of the attention kernels. A field that is None is compiled away with all the code that reads it."""
+
+from typing import Any, NamedTuple
+
+
+class Spec(NamedTuple):
+    """What is fixed when a kernel is compiled."""
+
+    q_heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    folded: bool
+    """Whether one positive factor turns a score into an exponent of 2, so that scaling costs no instruction."""
+    precision: str
+    fast_tanh: bool
+
+
+class Tiling(NamedTuple):
+    """Also fixed when compiled."""
+
+    own: int
+    step: int
+    key_major: bool
+    never_empty: bool
+    """Whether a tile that sees nothing still takes one, wholly masked, step."""
+
+
+class Operand(NamedTuple):
+    """An array `[examples, rows, heads, width]`. `data` is a pointer or, on sm90, a tuple of descriptors."""
+
+    data: Any
+    examples: Any
+    """Each example's place in `data`, or None if each has its own."""
+
+
+class Plane(NamedTuple):
+    """A mask or bias `[examples, heads, rows, columns]`. The size of an axis that broadcasts is None."""
+
+    data: Any
+    examples: Any
+    heads: Any
+    rows: Any
+    columns: Any
+
+
+class Dropout(NamedTuple):
+    """A weight is kept if the 32-bit product of its row's and its column's random words reaches the threshold."""
+
+    rows: Any
+    columns: Any
+    threshold: Any
+    gain: Any
+
+
+class Scene(NamedTuple):
+    """Everything but q and k that decides the attention weights."""
+
+    q_size: Any
+    kv_size: Any
+    # Each of these six is a number, or a pointer to one for each example.
+    q_length: Any
+    kv_length: Any
+    lower: Any
+    """Query `i` sees keys from `i + lower` to `i + upper`."""
+    upper: Any
+    offset: Any
+    scale: Any
+    softcap: Any
+    # [examples, q_heads]
+    slopes: Any
+    sinks: Any
+    # [examples, q_size]: for packed sequences, in place of `lower`, `upper` and `offset`
+    first_key: Any
+    last_key: Any
+    positions: Any
+    # [examples, q_size] and [examples, kv_size]
+    q_segments: Any
+    kv_segments: Any
+    mask: Any
+    bias: Any
+    dropout: Any
+
+
+class Schedule(NamedTuple):
+    """How a launch's tiles are numbered."""
+
+    total: Any
+    tiles: Any
+    """For each head."""
+    examples: Any
+    group: Any
+    """So many heads are worked on together, heaviest tiles first. Their operands should fit in L2."""
+    splits: Any
+    """Each tile's walk is cut into so many parts, each with an output of its own; or None."""
+    visits: Any
+    """A `Plane` with a row for each tile: its number of edge blocks, its number of blocks, then the blocks, edges
+    first. None where arithmetic finds them."""

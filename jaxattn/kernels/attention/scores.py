@@ -1,0 +1,129 @@
+"""From q·k to scores: the scale, softcap, bias and ALiBi, the mask, and dropout.
+
+Every function takes a tile's own indices as a column and the other axis's as a row, so one body serves both
+orientations and both kernel families.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from jaxattn.kernels.attention.records import Plane, Scene
+from jaxattn.kernels.attention.tiles import LOG2E, Tile, of_example, plane_start
+
+
+class Block(NamedTuple):
+    """Where a block of scores lies."""
+
+    head: tl.tensor
+    """The query head."""
+    queries: tl.tensor
+    keys: tl.tensor
+    start: tl.tensor
+    """The columns are `start + offsets`."""
+    offsets: tl.tensor
+
+
+@triton.jit
+def block_of(head: tl.tensor, own: tl.tensor, start: tl.tensor, columns: tl.tensor, tiling: tl.constexpr) -> Block:
+    """`columns` counts from 0."""
+    # In NVIDIA's layout these two bits come from the thread's number. That leaves offsets that are constants, and so
+    # take no registers.
+    start, offsets = start + (columns[None, :] & 6), columns[None, :] & -7
+    if tiling.key_major:
+        block = Block(head, start + offsets, own[:, None], start, offsets)
+    else:
+        block = Block(head, own[:, None], start + offsets, start, offsets)
+    return block
+
+
+@triton.jit
+def _per_token(data: tl.tensor, sequence: tl.tensor, size: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    return tl.load(data + sequence.to(tl.int64) * size + tokens, mask=tokens < size, other=0)
+
+
+@triton.jit
+def _per_pair(plane: Plane, tile: Tile, block: Block) -> tl.tensor:
+    pointers = plane_start(plane, tile.example, block.head)
+    inside = True
+    if plane.rows is not None:
+        pointers += block.queries.to(tl.int64) * of_example(plane.columns, None, 1)
+        inside = block.queries < plane.rows
+    if plane.columns is not None:
+        pointers += block.keys
+        inside &= block.keys < plane.columns
+    return tl.load(pointers, mask=inside, other=0)
+
+
+@triton.jit
+def _tanh(x: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    if spec.fast_tanh:
+        y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    else:
+        # The quotient cancels near zero, where the Taylor series is exact to fp32.
+        x2 = x * x
+        series = ((((-1382 / 155925 * x2 + 62 / 2835) * x2 - 17 / 315) * x2 + 2 / 15) * x2 - 1 / 3) * x2 * x + x
+        y = tl.where(x2 < 0.125, series, 1 - 2 / (tl.exp2(x * (2 * LOG2E)) + 1))
+    return y
+
+
+@triton.jit
+def scores(qk: tl.tensor, scene: Scene, tile: Tile, block: Block, spec: tl.constexpr) -> tuple:
+    """The scores, still to be multiplied by `tile.gain` if `spec.folded`; and the slope of the softcap."""
+    s = qk
+    slope = 1.0
+    if scene.softcap is not None:
+        s = _tanh(qk * (tile.scale / scene.softcap), spec)
+        slope = 1 - s * s
+    if not spec.folded:
+        s *= of_example(scene.softcap, None, tile.scale)
+    if scene.bias is not None:
+        s += _per_pair(scene.bias, tile, block).to(tl.float32)
+    if scene.slopes is not None:
+        if scene.positions is None:
+            position = block.queries + of_example(scene.offset, tile.example, None)
+        else:
+            position = _per_token(scene.positions, tile.example, scene.q_size, block.queries)
+        distance = tl.abs(position - block.keys).to(tl.float32)
+        s -= tl.load(scene.slopes + tile.example * spec.q_heads + block.head) * distance
+    return s, slope
+
+
+@triton.jit
+def hide(s: tl.tensor, scene: Scene, tile: Tile, block: Block, tiling: tl.constexpr) -> tl.tensor:
+    """`s`, with -inf wherever the key is not visible."""
+    # Bounds are worked out once a row, which leaves one comparison for each element.
+    own = block.keys if tiling.key_major else block.queries
+    stop = tl.where(own < tile.own_length, tl.minimum(own + tile.upper + 1, tile.other_length), 0)
+    if (scene.upper if tiling.key_major else scene.lower) is None:
+        visible = block.offsets < stop - block.start
+    else:
+        first = own + tile.lower
+        visible = (block.offsets - (first - block.start)).to(tl.uint32) < tl.maximum(stop - first, 0).to(tl.uint32)
+    if scene.first_key is not None:
+        visible &= block.keys >= _per_token(scene.first_key, tile.example, scene.q_size, block.queries)
+        visible &= block.keys <= _per_token(scene.last_key, tile.example, scene.q_size, block.queries)
+    if scene.q_segments is not None:
+        q_segments = _per_token(scene.q_segments, tile.example, scene.q_size, block.queries)
+        visible &= q_segments == _per_token(scene.kv_segments, tile.example, scene.kv_size, block.keys)
+    if scene.mask is not None:
+        visible &= _per_pair(scene.mask, tile, block) != 0
+    return tl.where(visible, s, float("-inf"))
+
+
+@triton.jit
+def dropped(x: tl.tensor, scene: Scene, tile: Tile, block: Block, spec: tl.constexpr) -> tl.tensor:
+    """`x`, with zeros where dropout strikes. The caller applies `dropout_gain`, once."""
+    if scene.dropout is not None:
+        rows = _per_token(scene.dropout.rows, tile.example * spec.q_heads + block.head, scene.q_size, block.queries)
+        columns = _per_token(scene.dropout.columns, tile.example, scene.kv_size, block.keys)
+        x = tl.where(rows * columns >= scene.dropout.threshold, x, 0.0)
+    return x
+
+
+@triton.jit
+def dropout_gain(x: tl.tensor, scene: Scene) -> tl.tensor:
+    if scene.dropout is not None:
+        x *= scene.dropout.gain
+    return x

@@ -1,0 +1,165 @@
+"""Which tile a program owns, and which blocks it visits.
+
+An *edge* block is partly hidden and needs a mask. A walk takes its edge blocks first, then the wholly visible ones.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from jaxattn.kernels.attention.records import Plane, Scene, Schedule
+
+LOG2E = tl.constexpr(1.4426950408889634)
+
+
+class Tile(NamedTuple):
+    """Own index `a` sees the other axis from `a + lower` to `a + upper`, within both lengths."""
+
+    example: tl.tensor
+    head: tl.tensor
+    start: tl.tensor
+    own_length: tl.tensor
+    other_length: tl.tensor
+    lower: tl.tensor
+    upper: tl.tensor
+    scale: tl.tensor
+    gain: tl.tensor
+    """From a folded score to an exponent of 2."""
+
+
+class Walk(NamedTuple):
+    """Steps `first` to `stop`, of which those below `edges` need a mask."""
+
+    slot: tl.tensor
+    """The tile's example in the output: each part of a split walk has a whole batch of its own."""
+    first: tl.tensor
+    stop: tl.tensor
+    edges: tl.tensor
+    blocks: tuple
+    """What `block_start` needs."""
+
+
+@triton.jit
+def of_example(value: tl.tensor, example: tl.tensor, default: tl.tensor) -> tl.tensor:
+    if value is None:
+        result = default
+    elif value.dtype.is_ptr():
+        result = tl.load(value + example)
+    else:
+        result = value
+    return result
+
+
+@triton.jit
+def plane_start(plane: Plane, example: tl.tensor, head: tl.tensor) -> tl.tensor:
+    offset = of_example(plane.examples, example, example).to(tl.int64)
+    if plane.heads is not None:
+        offset = offset * plane.heads + head
+    if plane.rows is not None:
+        offset *= plane.rows
+    if plane.columns is not None:
+        offset *= plane.columns
+    return plane.data + offset
+
+
+@triton.jit
+def tile_at(scene: Scene, example: tl.tensor, head: tl.tensor, start: tl.tensor, tiling: tl.constexpr) -> Tile:
+    q_length = of_example(scene.q_length, example, scene.q_size)
+    kv_length = of_example(scene.kv_length, example, scene.kv_size)
+    lower = of_example(scene.lower, example, -scene.q_size)
+    upper = of_example(scene.upper, example, scene.kv_size)
+    scale = of_example(scene.scale, example, None)
+    gain = of_example(scene.softcap, example, scale) * LOG2E
+    if tiling.key_major:
+        tile = Tile(example, head, start, kv_length, q_length, -upper, -lower, scale, gain)
+    else:
+        tile = Tile(example, head, start, q_length, kv_length, lower, upper, scale, gain)
+    return tile
+
+
+@triton.jit
+def reach(tile: Tile, tiling: tl.constexpr) -> tuple:
+    """Blocks `begin` to `end` hold all that the band and the lengths let a tile see; those inside need no mask."""
+    last = tl.minimum(tile.start + tiling.own, tile.own_length) - 1
+    low = tl.maximum(tile.start + tile.lower, 0)
+    high = tl.minimum(last + tile.upper + 1, tile.other_length)
+    begin = low // tiling.step
+    seen = (last >= tile.start) & (high > low) & (tile.lower <= tile.upper)
+    end = tl.where(seen, (high + tiling.step - 1) // tiling.step, begin)
+    inside_begin = tl.minimum((tl.maximum(last + tile.lower, 0) + tiling.step - 1) // tiling.step, end)
+    inside_end = tl.minimum(tile.start + tile.upper + 1, tile.other_length) // tiling.step
+    if tiling.key_major:  # Queries past the length harm only their own rows; keys past it would reach dQ.
+        inside_end = tl.where(tile.start + tiling.own > tile.own_length, 0, inside_end)
+    return begin, inside_begin, tl.minimum(tl.maximum(inside_end, inside_begin), end), end
+
+
+@triton.jit
+def visits_of(visits: Plane, tile: Tile, tiling: tl.constexpr) -> tl.tensor:
+    row = plane_start(visits, tile.example, tile.head)
+    return row + (tile.start // tiling.own).to(tl.int64) * visits.columns
+
+
+@triton.jit
+def locate(index: tl.tensor, scene: Scene, schedule: Schedule, spec: tl.constexpr, tiling: tl.constexpr) -> tuple:
+    """The `Tile` and `Walk` of the schedule's tile number `index`."""
+    HEADS: tl.constexpr = spec.kv_heads if tiling.key_major else spec.q_heads
+    # Counted from the end, so that the group that is short of heads comes first and the last is well balanced.
+    to_go = (schedule.total - 1 - index).to(tl.uint32)
+    tiles, group = schedule.tiles.to(tl.uint32), schedule.group.to(tl.uint32)
+    first_head = to_go // (group * tiles) * group
+    width = tl.minimum(group, (schedule.total.to(tl.uint32) - first_head * tiles) // tiles)
+    within = to_go - first_head * tiles
+    rank, sequence = (within // width).to(tl.int32), first_head + within % width
+    slot, head = (sequence // HEADS).to(tl.int32), (sequence % HEADS).to(tl.int32)
+    # Under a causal mask the last queries and the first keys have the most work.
+    if tiling.key_major:
+        rank = schedule.tiles - 1 - rank
+    example = slot
+    if schedule.splits is not None:
+        example = slot % schedule.examples
+    tile = tile_at(scene, example, head, rank * tiling.own, tiling)
+
+    if schedule.visits is None:
+        begin, inside_begin, inside_end, end = reach(tile, tiling)
+        stop = end - begin
+        edges = stop - (inside_end - inside_begin)
+        low_edges = inside_begin - begin
+        blocks = (low_edges, begin, inside_end - low_edges, inside_begin - edges)
+    else:
+        row = visits_of(schedule.visits, tile, tiling)
+        edges, stop = tl.load(row), tl.load(row + 1)
+        blocks = (row + 2,)
+    first = stop * 0
+    if schedule.splits is not None:
+        share = (stop + schedule.splits - 1) // schedule.splits
+        first = tl.minimum(slot // schedule.examples * share, stop)
+        stop = tl.minimum(first + share, stop)
+    if tiling.never_empty:
+        empty = first >= stop
+        first, stop, edges = tl.where(empty, 0, first), tl.where(empty, 1, stop), tl.where(empty, 1, edges)
+        length = tl.where(empty, 0, tile.other_length)
+        tile = Tile(example, head, tile.start, tile.own_length, length, tile.lower, tile.upper, tile.scale, tile.gain)
+    return tile, Walk(slot, first, stop, edges, blocks)
+
+
+@triton.jit
+def block_start(walk: Walk, step: tl.tensor, tiling: tl.constexpr) -> tl.tensor:
+    """The first row of the block that a walk visits at `step`."""
+    if len(walk.blocks) == 1:
+        block = tl.load(walk.blocks[0] + step)
+    else:
+        low_edges, low, high, inside = walk.blocks
+        block = step + tl.where(step < low_edges, low, tl.where(step < walk.edges, high, inside))
+    return block * tiling.step
+
+
+@triton.jit
+def steps(walk: Walk, EDGE: tl.constexpr) -> tuple:
+    """The range of a walk's steps that need a mask, or of those that do not."""
+    middle = tl.minimum(tl.maximum(walk.edges, walk.first), walk.stop)
+    if EDGE:
+        span = (walk.first, middle)
+    else:
+        span = (middle, walk.stop)
+    return span

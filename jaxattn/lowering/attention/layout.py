@@ -1,0 +1,97 @@
+"""Lays one attention call out as the records that its kernels take."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxattn.configs.architectures import Architecture
+from jaxattn.configs.attention.problem import AttentionProblem
+from jaxattn.kernels.attention.records import Dropout, Operand, Plane, Scene, Schedule, Spec, Tiling
+from jaxattn.lowering.attention import visits
+from jaxattn.lowering.attention.operands import Operands, Options, setting
+from jaxattn.lowering.batch import example_table, flat, per_example
+from jaxattn.lowering.launch import Output, Stride
+
+L2_BYTES = 24 * 2**20
+"""For the operands of the heads that are worked on together."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    operands: Operands
+    options: Options
+    batch: tuple[int, ...]
+    problem: AttentionProblem
+    arch: Architecture
+
+    @property
+    def spec(self) -> Spec:
+        problem, operands, options = self.problem, self.operands, self.options
+        positive = options.softcap is not None or (options.scale is not None and options.scale > 1e-30)
+        return Spec(
+            problem.q_heads,
+            problem.kv_heads,
+            problem.head_dim,
+            problem.value_dim,
+            # Folding adds a rounding error that only fp32 results would show.
+            folded=positive and operands.bias is None and operands.slopes is None and problem.itemsize == 2,
+            # Triton's tf32 truncates its operands. Three bf16 products are nearly as fast, and more accurate.
+            precision="ieee" if problem.exact or problem.itemsize == 2 else "bf16x3",
+            fast_tanh=self.arch.platform == "cuda" and problem.itemsize == 2,
+        )
+
+    @property
+    def scene(self) -> Scene:
+        operands, options = self.operands, self.options
+        dropout = None
+        if options.dropout_rate:
+            words = self.small("dropout_rows"), self.small("dropout_columns")
+            dropout = Dropout(*words, options.dropout_threshold, 1 / (1 - options.dropout_rate))
+        own = {
+            "q_size": self.problem.q_size,
+            "kv_size": self.problem.kv_size,
+            "mask": self.plane(operands.mask),
+            "bias": self.plane(operands.bias),
+            "dropout": dropout,
+            "softcap": options.softcap,
+        }
+        return Scene(**{name: own[name] if name in own else self.small(name) for name in Scene._fields})
+
+    def small(self, name: str) -> Any:
+        value = setting(name, self.operands, self.options)
+        return per_example(value, self.batch) if isinstance(value, jax.Array) else value
+
+    def operand(self, x: jax.Array) -> Operand:
+        return Operand(flat(x, self.batch), example_table(x.shape, self.batch))
+
+    def plane(self, x: jax.Array | None) -> Any:
+        if x is None:
+            return None
+        heads, rows, columns = (size if size > 1 else None for size in x.shape[-3:])
+        return Plane(*self.operand(x), heads, rows, columns and Stride(columns))
+
+    def output(self, like: jax.Array, splits: int = 1, *, width: int = 0, dtype: Any = None) -> Output:
+        """With the rows and heads of `like`. The parts of a split follow one another, in fp32."""
+        shape = (splits * self.problem.examples, *like.shape[-3:-1], width or like.shape[-1])
+        return Output(shape, jnp.float32 if splits > 1 else dtype or like.dtype)
+
+    def schedule(self, tiling: Tiling, splits: int = 1) -> Schedule:
+        problem = self.problem
+        group = problem.q_heads // problem.kv_heads
+        row_bytes = (problem.head_dim + problem.value_dim) * problem.itemsize
+        if tiling.key_major:
+            size, total = problem.kv_size, problem.key_tiles(tiling.own)
+            together = L2_BYTES // (problem.q_size * group * 2 * row_bytes)
+        else:
+            size, total = problem.q_size, problem.query_tiles(tiling.own)
+            together = L2_BYTES // (problem.kv_size * row_bytes) * group
+        tiles = -(-size // tiling.own)
+        # With fewer than two tiles a unit in the last group, its heaviest would finish long after the rest.
+        together = max(together, -(-2 * self.arch.units // tiles)) if problem.uneven else 1
+        listed = None
+        if visits.needs_list(self.operands):
+            listed = self.plane(visits.visit_list(self.operands, self.options, *tiling[:3]))
+        parts = splits if splits > 1 else None
+        return Schedule(total * splits, tiles, problem.examples, min(together, total * splits // tiles), parts, listed)

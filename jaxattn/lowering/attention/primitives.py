@@ -1,0 +1,136 @@
+"""The forward and backward primitives."""
+
+import math
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxattn.configs import attention as rules
+from jaxattn.configs.architectures import Architecture
+from jaxattn.configs.attention.problem import AttentionProblem
+from jaxattn.configs.selection import Config
+from jaxattn.lowering.attention import plain, visits
+from jaxattn.lowering.attention.layout import Layout
+from jaxattn.lowering.attention.operands import Gradients, Operands, Residuals
+from jaxattn.lowering.launch import Output
+from jaxattn.lowering.primitive import Call, Op
+
+
+def _problem(operands: Operands, batch: tuple[int, ...], call: Call) -> AttentionProblem:
+    options, bias = call.options, operands.bias
+    (q_size, q_heads, head_dim), (kv_size, kv_heads, value_dim) = operands.q.shape[-3:], operands.v.shape[-3:]
+    traced = (operands.q_length, operands.kv_length, operands.lower, operands.upper)
+    return AttentionProblem(
+        *(math.prod(batch), q_size, kv_size, q_heads, kv_heads, head_dim, value_dim, operands.q.dtype.itemsize),
+        exact=options.exact,
+        lower=options.lower,
+        upper=options.upper,
+        irregular=visits.needs_list(operands) or any(x is not None for x in traced),
+        bias_itemsize=bias.dtype.itemsize if bias is not None and min(bias.shape[-2:]) > 1 else 0,
+        mask=operands.mask is not None,
+        dropout=options.dropout_rate > 0,
+        deterministic=options.deterministic,
+    )
+
+
+def _family(config: Config) -> ModuleType:
+    # Late, because these import Triton.
+    from jaxattn.lowering.attention import hopper, portable
+
+    return portable if config.portable else hopper
+
+
+def _shaped(arrays: Any, like: Any) -> Any:
+    return jax.tree.map(lambda x, wanted: x.astype(wanted.dtype).reshape(wanted.shape), arrays, like)
+
+
+class _Forward(Op):
+    """Gives `out [..., Sq, Hq, Dv]` and `lse [..., Hq, Sq]`."""
+
+    name = "attention"
+    registry = rules.FORWARD
+
+    def results(self, operands: Operands, call: Call) -> Any:
+        batch, (size, heads) = call.batch(operands), operands.q.shape[-3:-1]
+        out = jax.ShapeDtypeStruct((*batch, size, heads, operands.v.shape[-1]), operands.q.dtype)
+        return out, jax.ShapeDtypeStruct((*batch, heads, size), jnp.float32)
+
+    def problem(self, operands: Operands, call: Call) -> AttentionProblem:
+        return _problem(operands, call.batch(operands), call)
+
+    def plain(self, operands: Operands, call: Call) -> Any:
+        results = plain.attention(operands, call.options)
+        return jax.tree.map(lambda x, like: jnp.broadcast_to(x, like.shape), results, self.results(operands, call))
+
+    def kernels(self, operands: Operands, call: Call, config: Any, arch: Architecture) -> Any:
+        problem, splits = self.problem(operands, call), config.splits
+        layout = Layout(operands, call.options, call.batch(operands), problem, arch)
+        out, lse = _family(config).forward(
+            layout,
+            config,
+            layout.output(operands.q, splits, width=problem.value_dim),
+            Output((splits * problem.examples, problem.q_heads, problem.q_size), jnp.float32),
+        )
+        if splits > 1:
+            out, lse = plain.merge(*(x.reshape(splits, -1, *x.shape[1:]) for x in (out, lse.mT)))
+            lse = lse.mT
+        return _shaped((out, lse), self.results(operands, call))
+
+
+class _Backward(Op):
+    """Each gradient has the whole batch, except that a shared bias's is summed over all but `vmap`'s axes."""
+
+    name = "attention_grad"
+    registry = rules.BACKWARD
+
+    def results(self, residuals: Residuals, call: Call) -> Gradients:
+        batch = call.batch(residuals)
+
+        def gradient(name: str) -> jax.ShapeDtypeStruct:
+            x, kept = getattr(residuals.operands, name), call.mapped_rank if name == "bias" else call.batch_rank
+            return jax.ShapeDtypeStruct((*batch[:kept], *x.shape[kept:]), x.dtype)
+
+        return Gradients(**{name: gradient(name) for name in ("q", "k", "v", *call.options.wanted)})
+
+    def problem(self, residuals: Residuals, call: Call) -> AttentionProblem:
+        return _problem(residuals.operands, call.batch(residuals), call)
+
+    def plain(self, residuals: Residuals, call: Call) -> Gradients:
+        wanted = {name: x for name, x in self.results(residuals, call)._asdict().items() if x is not None}
+        primals = {name: jnp.broadcast_to(getattr(residuals.operands, name), x.shape) for name, x in wanted.items()}
+        (out, lse), pull = jax.vjp(lambda x: plain.attention(residuals.operands._replace(**x), call.options), primals)
+        d_lse = jnp.zeros_like(lse) if residuals.d_lse is None else jnp.broadcast_to(residuals.d_lse, lse.shape)
+        return Gradients(**pull((jnp.broadcast_to(residuals.d_out, out.shape), d_lse))[0])
+
+    def kernels(self, residuals: Residuals, call: Call, config: Any, arch: Architecture) -> Gradients:
+        from jaxattn.lowering.attention.portable import bias_gradient
+
+        operands, wanted, batch = residuals.operands, call.options.wanted, call.batch(residuals)
+        problem, results = self.problem(residuals, call), self.results(residuals, call)
+        layout = Layout(operands, call.options, batch, problem, arch)
+        dq, dk, dv, statistics = _family(config).backward(
+            *(layout, config, residuals),
+            layout.output(operands.q, dtype=jnp.float32 if "scale" in wanted else None),
+            layout.output(operands.k, config.splits),
+            layout.output(operands.v, config.splits),
+        )
+        if config.splits > 1:
+            dk, dv = (x.reshape(config.splits, -1, *x.shape[1:]).sum(0) for x in (dk, dv))
+        gradients = Gradients(dq, dk, dv)
+        if "scale" in wanted:  # The kernels have left the scale out of dQ.
+            dq = dq.reshape(results.q.shape)
+            d_scale = jnp.where(dq == 0, 0, dq * operands.q).sum((-3, -2, -1))  # q may be NaN past its length.
+            gradients = gradients._replace(q=dq * operands.scale[..., None, None, None], scale=d_scale)
+        if "sinks" in wanted:
+            delta = statistics.data.reshape(*batch, problem.q_heads, 2, -1)[..., 1, : problem.q_size]
+            weight = jnp.where(residuals.lse == -jnp.inf, 0, jnp.exp(operands.sinks[..., None] - residuals.lse))
+            gradients = gradients._replace(sinks=-(weight * delta).sum(-1))
+        if "bias" in wanted:
+            gradients = gradients._replace(bias=bias_gradient(layout, residuals.d_out, statistics, results.bias.shape))
+        return _shaped(gradients, results)
+
+
+forward = _Forward()
+backward = _Backward()

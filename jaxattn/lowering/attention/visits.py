@@ -1,0 +1,74 @@
+"""Finds the blocks that each tile must visit, where arrays decide that: segments, a mask, or packed sequences."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxattn.lowering.attention.operands import Operands, Options
+from jaxattn.lowering.attention.plain import key_range
+
+_SKETCH_WORDS = 16
+
+
+def needs_list(operands: Operands) -> bool:
+    return any(x is not None for x in (operands.first_key, operands.q_segments, operands.mask))
+
+
+def classify(operands: Operands, options: Options, block_q: int, block_k: int) -> tuple[jax.Array, jax.Array]:
+    """Whether each block may have a visible pair, and whether it surely has only such.
+
+    Both are `[..., Hq or 1, query blocks, key blocks]`, with batch axes that broadcast.
+    """
+    q_size, kv_size = operands.q.shape[-3], operands.k.shape[-3]
+    rows = jnp.arange(-(-q_size // block_q) * block_q, dtype=jnp.int32).reshape((1,) * (operands.q.ndim - 3) + (-1,))
+    first, last = (_blocks(x, block_q)[..., None, :] for x in key_range(operands, options, rows.ravel()))
+    low = jnp.arange(0, kv_size, block_k, dtype=jnp.int32).reshape((1,) * rows.ndim + (-1,))
+    high = low + block_k - 1
+    some = (first.min(-1) <= high) & (low <= last.max(-1))
+    every = (first.max(-1) <= low) & (high <= last.min(-1))
+    if operands.q_segments is not None:
+        shared, same = _compare_segments(_blocks(operands.q_segments, block_q), _blocks(operands.kv_segments, block_k))
+        some, every = some & shared, every & same
+    some, every = some[..., None, :, :], every[..., None, :, :]
+    if operands.mask is not None:
+        by_rows = _blocks(operands.mask, block_q, axis=-2)
+        some &= _blocks(by_rows.any(-2), block_k).any(-1)
+        every &= _blocks(by_rows.all(-2), block_k).all(-1)
+    return some, every
+
+
+def visit_list(operands: Operands, options: Options, own: int, step: int, key_major: bool) -> jax.Array:
+    """`[..., heads or 1, tiles, 2 + blocks]`: the number of edge blocks, of all visited blocks, and then those blocks."""
+    some, every = classify(operands, options, *((step, own) if key_major else (own, step)))
+    if key_major:  # One walk serves all the query heads of a KV head.
+        heads = min(some.shape[-3], operands.k.shape[-2])
+        some, every = (x.reshape(*x.shape[:-3], heads, -1, *x.shape[-2:]).mT for x in (some, every))
+        some, every = some.any(-3), every.all(-3)
+    kind = jnp.where(some, every.astype(jnp.int32), 2)
+    counts = jnp.stack([(kind == 0).sum(-1, dtype=jnp.int32), some.sum(-1, dtype=jnp.int32)], -1)
+    blocks = kind.shape[-1]
+    return jnp.concatenate([counts, jnp.sort(kind * blocks + jnp.arange(blocks, dtype=jnp.int32)) % blocks], -1)
+
+
+def _blocks(x: jax.Array, block: int, axis: int = -1) -> jax.Array:
+    """Cuts an axis into `[blocks, block]`, repeating its last entry to fill up. An axis that broadcasts stays so."""
+    axis %= x.ndim
+    if x.shape[axis] == 1:
+        return jnp.expand_dims(x, axis)
+    x = jnp.pad(x, [(0, -size % block if i == axis else 0) for i, size in enumerate(x.shape)], mode="edge")
+    return x.reshape(*x.shape[:axis], -1, block, *x.shape[axis + 1 :])
+
+
+def _compare_segments(queries: jax.Array, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Whether two blocks may share an id, and whether they hold one and the same."""
+    q_low, q_high = queries.min(-1)[..., :, None], queries.max(-1)[..., :, None]
+    k_low, k_high = keys.min(-1)[..., None, :], keys.max(-1)[..., None, :]
+    # Ranges tell sorted ids apart exactly. Sketches do it for ids in any order, with rare false alarms.
+    sketches_meet = (_sketch(queries)[..., :, None, :] & _sketch(keys)[..., None, :, :]).any(-1)
+    return (q_low <= k_high) & (k_low <= q_high) & sketches_meet, (q_low == k_high) & (q_high == k_low)
+
+
+def _sketch(ids: jax.Array) -> jax.Array:
+    """A 512-bit set of the hashes of each block's ids."""
+    bit = ids.astype(jnp.uint32)[..., None, :] * jnp.uint32(2654435761) >> 23
+    words = jnp.arange(_SKETCH_WORDS, dtype=jnp.uint32)[:, None]
+    return jnp.bitwise_or.reduce(jnp.where(bit // 32 == words, jnp.uint32(1) << bit % 32, 0), axis=-1)

@@ -1,0 +1,178 @@
+"""Checks attention's arguments, and reduces them to the primitives' operands."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxattn.configs.attention.problem import MAX_LENGTH
+from jaxattn.lowering.attention.operands import Operands, Options
+from jaxattn.ops.arguments import KERNEL_DTYPES, array, flag, float_operands, is_number, static_number
+
+FAR = 2**30 - 1
+"""Offsets and window sizes are clamped to this, so that no sum of them overflows."""
+
+_REDUCED_PRECISIONS = (None, "default", "bfloat16", "fastest", "high", "tensorfloat32", "bfloat16_3x")
+
+
+@dataclass(frozen=True)
+class Shapes:
+    batch: tuple[int, ...]
+    q_size: int
+    kv_size: int
+    q_heads: int
+
+
+def main_operands(q: Any, k: Any, v: Any) -> tuple[Operands, Shapes]:
+    q, k, v = float_operands(q=q, k=k, v=v)
+    if q.ndim < 3:
+        raise ValueError(f"q must have shape [..., Sq, Hq, D], got {q.shape}")
+    batch = q.shape[:-3]
+    if k.ndim != q.ndim or k.shape[:-3] != batch or k.shape[-1] != q.shape[-1]:
+        raise ValueError(
+            f"k must have shape {_shape(*batch, 'Sk', 'Hkv', q.shape[-1])} to match q {q.shape}, got {k.shape}"
+        )
+    if v.shape[:-1] != k.shape[:-1]:
+        raise ValueError(f"v must have shape {_shape(*k.shape[:-1], 'Dv')} to match k {k.shape}, got {v.shape}")
+    if k.shape[-2] == 0 or q.shape[-2] % k.shape[-2]:
+        raise ValueError(f"q has {q.shape[-2]} heads, which must be a multiple of the {k.shape[-2]} heads of k and v")
+    for name, x in (("q", q), ("v", v)):
+        if x.shape[-1] == 0:
+            raise ValueError(f"{name} must have a head dim of at least 1, got shape {x.shape}")
+        if x.shape[-3] > MAX_LENGTH:
+            raise ValueError(f"{name} may have up to {MAX_LENGTH} tokens a sequence, got {x.shape[-3]}")
+    return Operands(q, k, v), Shapes(batch, q.shape[-3], k.shape[-3], q.shape[-2])
+
+
+def with_score_options(
+    operands: Operands,
+    shapes: Shapes,
+    *,
+    scale: Any,
+    alibi_slopes: Any,
+    softcap: Any,
+    sinks: Any,
+    dropout_rate: Any,
+    dropout_key: Any,
+    deterministic_grad: Any,
+) -> tuple[Operands, Options]:
+    """The options that dense and packed attention share."""
+    static_scale = None
+    if scale is None or is_number(scale):
+        static_scale = operands.q.shape[-1] ** -0.5 if scale is None else static_number("scale", scale)
+    else:
+        scale = array("scale", scale, "floating")
+        if scale.ndim:
+            raise ValueError(f"scale must be a scalar, got shape {scale.shape}")
+        operands = operands._replace(scale=jnp.broadcast_to(scale.astype(jnp.float32), shapes.batch))
+    if softcap is not None and (softcap := static_number("softcap", softcap)) <= 0:
+        raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
+    if not 0 <= (dropout_rate := static_number("dropout_rate", dropout_rate)) < 1:
+        raise ValueError(f"dropout_rate must be at least 0 and below 1, got {dropout_rate}")
+    if dropout_rate:
+        rows, columns = _dropout_words(dropout_key, shapes)
+        operands = operands._replace(dropout_rows=rows, dropout_columns=columns)
+    operands = operands._replace(
+        slopes=_per_head("alibi_slopes", alibi_slopes, shapes), sinks=_per_head("sinks", sinks, shapes)
+    )
+    return operands, Options(
+        scale=static_scale,
+        softcap=softcap,
+        dropout_rate=dropout_rate,
+        exact=operands.q.dtype == jnp.float32 and jax.default_matmul_precision.value not in _REDUCED_PRECISIONS,
+        deterministic=flag("deterministic_grad", deterministic_grad),
+    )
+
+
+def clamp(x: Any, low: Any, high: Any) -> Any:
+    """Python integers stay static. Arrays become int32."""
+    if all(isinstance(value, int) for value in (x, low, high)):
+        return max(low, min(x, high))
+    return jnp.clip(x, low, high).astype(jnp.int32)
+
+
+def integers(name: str, value: Any, shape: tuple[int, ...] | None, *, scalar: bool = False) -> Any:
+    """An int32 array of `shape`, clamped to ±`FAR`. If `scalar`, one number will do, and a static one stays so."""
+    if scalar and isinstance(value, int | np.integer) and not isinstance(value, bool):
+        return clamp(int(value), -FAR, FAR)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.itemsize == 8:
+        value = np.clip(value, 0 if value.dtype.kind == "u" else -FAR, FAR)  # JAX would drop the high bits.
+    x = array(name, value, "integer")
+    if shape is not None and x.shape != shape and not (scalar and x.ndim == 0):
+        expected = f"be a scalar{f' or have shape {shape}' if shape else ''}" if scalar else f"have shape {shape}"
+        raise ValueError(f"{name} must {expected}, got shape {x.shape}")
+    limits = jnp.iinfo(x.dtype)
+    return jnp.broadcast_to(clamp(x, max(-FAR, limits.min), min(FAR, limits.max)), x.shape if shape is None else shape)
+
+
+def band(causal: Any, window: Any, batch: tuple[int, ...]) -> tuple[Any, Any]:
+    """How far a query sees to its left and its right. None is no limit."""
+    left = right = None
+    if window is not None:
+        if not isinstance(window, tuple | list) or len(window) != 2:
+            raise TypeError(f"window must be a pair (left, right), got {window!r}; a sliding window of W is (W - 1, 0)")
+        for side in window:
+            if side is not None and not isinstance(side, jax.core.Tracer) and np.any(np.asarray(side) < 0):
+                raise ValueError(f"window sizes must not be negative, got {window}; None leaves a side open")
+        left, right = (x if x is None else clamp(integers("window", x, batch, scalar=True), 0, FAR) for x in window)
+    return left, 0 if flag("causal", causal) else right
+
+
+def segments(segment_ids: Any, shapes: Shapes) -> tuple[jax.Array, jax.Array]:
+    is_pair = isinstance(segment_ids, tuple | list) and len(segment_ids) == 2
+    is_pair = is_pair and all(np.ndim(ids) == len(shapes.batch) + 1 for ids in segment_ids)
+    if not is_pair and shapes.q_size != shapes.kv_size:
+        raise ValueError(f"segment_ids must be a pair, since q has {shapes.q_size} tokens and k {shapes.kv_size}")
+    pair = segment_ids if is_pair else (segment_ids, segment_ids)
+    if all(isinstance(ids, np.ndarray) and ids.dtype.kind in "iu" and ids.itemsize == 8 for ids in pair):
+        pair = [np.searchsorted(np.union1d(*pair), ids) for ids in pair]  # JAX would drop the high bits.
+    queries, keys = (array("segment_ids", ids, "integer") for ids in pair)
+    for ids, size in ((queries, shapes.q_size), (keys, shapes.kv_size)):
+        if ids.shape != (*shapes.batch, size):
+            raise ValueError(f"segment_ids must have shape {(*shapes.batch, size)}, got {ids.shape}")
+    dtype = jnp.int64 if 8 in (queries.dtype.itemsize, keys.dtype.itemsize) else jnp.int32
+    return queries.astype(dtype), keys.astype(dtype)
+
+
+def pairwise(name: str, value: Any, shapes: Shapes) -> Any:
+    """A mask or a bias, at full rank."""
+    if value is None:
+        return None
+    x = array(name, value, "boolean" if name == "mask" else "floating")
+    full = (*shapes.batch, shapes.q_heads, shapes.q_size, shapes.kv_size)
+    if x.ndim not in (2, len(full)) or any(
+        size not in (1, most) for size, most in zip(x.shape[::-1], full[::-1], strict=False)
+    ):
+        raise ValueError(f"{name} must have shape {full} or {full[-2:]}, where any axis may be 1, got {x.shape}")
+    if name == "bias" and x.dtype not in KERNEL_DTYPES:
+        x = x.astype(jnp.float32)
+    return x.reshape((1,) * (len(full) - x.ndim) + x.shape)
+
+
+def _per_head(name: str, value: Any, shapes: Shapes) -> Any:
+    if value is None:
+        return None
+    x, full = array(name, value, "floating"), (*shapes.batch, shapes.q_heads)
+    if x.shape not in (full, full[-1:]):
+        raise ValueError(f"{name} must have shape {full[-1:]} or {full}, a number for each query head, got {x.shape}")
+    return jnp.broadcast_to(x.astype(jnp.float32), full)
+
+
+def _dropout_words(key: Any, shapes: Shapes) -> tuple[jax.Array, jax.Array]:
+    """A word for each query of each head, and one for each key. They settle the mask for any tiling."""
+    if key is None:
+        raise ValueError("dropout_key must be given when dropout_rate is above 0")
+    try:
+        row_key, column_key = jax.random.split(key)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"dropout_key must be one JAX random key: {error}") from None
+    rows = jax.random.bits(row_key, (*shapes.batch, shapes.q_heads, shapes.q_size), jnp.uint32)
+    columns = jax.random.bits(column_key, (*shapes.batch, shapes.kv_size), jnp.uint32)
+    # Multiplying by an odd word permutes the words, so each row's products are as random as the columns' words.
+    return (rows | 1).view(jnp.int32), (columns | 1).view(jnp.int32)
+
+
+def _shape(*sizes: object) -> str:
+    return f"[{', '.join(map(str, sizes))}]"

@@ -1,0 +1,267 @@
+"""Runs the sm90 Gluon kernels on the CPU, on top of the interpreter, to check their indexing and their barriers.
+
+Each warp role is a thread that runs until it has to wait. Timing is as hostile as the hardware allows: a copy lands the
+moment it is issued, while an MMA or a store reads its buffers only when it is waited for. So a buffer that is released
+early gives wrong numbers, and a barrier that never completes raises. Layouts are ignored.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import re
+import threading
+import types
+from unittest import mock
+
+import jax
+import numpy as np
+import triton.language as tl
+from triton.experimental.gluon import GluonJITFunction
+
+from jaxattn.configs.architectures import architecture
+from jaxattn.lowering import interpreter, primitive, target
+from jaxattn.lowering.launch import TRITON_TYPES, Descriptor
+
+NUMPY_TYPES = {name: dtype for dtype, name in TRITON_TYPES.items()} | {"int32": np.int32, "int64": np.int64}
+ROLE = threading.local()
+
+
+def numbers(x):
+    return x.array if isinstance(x, Shared) else interpreter.decode(x.handle)
+
+
+def integer(x):
+    return int(x.handle.data.item() if isinstance(x, tl.tensor) else getattr(x, "value", x))
+
+
+class Shared:
+    def __init__(self, array, dtype):
+        self.array, self.dtype, self.shape = array, dtype, array.shape
+
+    def index(self, i):
+        assert 0 <= integer(i) < self.shape[0]
+        return Shared(self.array[integer(i)], self.dtype)
+
+    def slice(self, start, length, dim=0):
+        return Shared(self.array[(slice(None),) * dim + (slice(integer(start), integer(start + length)),)], self.dtype)
+
+    def permute(self, order):
+        return Shared(self.array.transpose(order), self.dtype)
+
+    def load(self, layout):
+        return interpreter.as_tensor(self.array.copy())
+
+    def store(self, x):
+        assert x.dtype == self.dtype
+        self.array[...] = numbers(x)
+
+
+def allocate_shared_memory(dtype, shape, layout):
+    shape, numpy_type = [integer(size) for size in shape], NUMPY_TYPES[dtype.name]
+    if dtype == tl.int64:
+        return Shared(np.empty(shape, object), dtype)
+    return Shared(np.full(shape, np.nan if dtype.is_floating() else -1).astype(numpy_type), dtype)
+
+
+@dataclasses.dataclass
+class Barrier:
+    count: int
+    arrived: int = 0
+    bytes: int = 0
+    phase: int = 0
+
+    def signal(self, arrivals=0, size=0):
+        self.arrived += arrivals
+        self.bytes += size
+        assert self.arrived <= self.count and self.bytes >= 0
+        if self.arrived == self.count and not self.bytes:
+            self.arrived, self.phase = 0, self.phase ^ 1
+
+
+class Program:
+    """Passes a baton among the roles of one program."""
+
+    def __init__(self):
+        self.changed, self.waiting, self.running, self.errors, self.named = threading.Condition(), {}, 0, [], {}
+
+    def wait_until(self, ready):
+        self.waiting[threading.current_thread()] = ready
+        while not ready():
+            self.changed.notify_all()
+            if self.errors or (len(self.waiting) == self.running and not any(r() for r in self.waiting.values())):
+                raise RuntimeError("deadlock")
+            self.changed.wait()
+        del self.waiting[threading.current_thread()]
+
+    def role(self, function, arguments, warps):
+        ROLE.program, ROLE.warps, ROLE.mmas, ROLE.stores = self, warps, [], []
+        with self.changed, np.errstate(all="ignore"):
+            try:
+                function(*arguments)
+                assert not ROLE.mmas and not ROLE.stores, "the role ended with work in flight"
+            except Exception as error:
+                self.errors.append(error)
+            self.running -= 1
+            self.changed.notify_all()
+
+
+def warp_specialize(roles, warps, registers):
+    program = Program()
+    program.running = len(roles)
+    threads = [threading.Thread(target=program.role, args=(*r, w)) for r, w in zip(roles, [4, *warps], strict=True)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if program.errors:
+        raise program.errors[0]
+
+
+def inline_asm(text, constraints="", arguments=(), result_type=None):
+    if text.startswith("redux"):
+        return arguments[0]
+    if "mbarrier.arrive" in text:
+        return arguments[0].array[0].signal(ROLE.warps)
+    verb, name = re.fullmatch(r"bar\.(\w+) (\d+), 256;", text).groups()
+    barrier = ROLE.program.named.setdefault(name, Barrier(2))
+    phase = barrier.phase
+    barrier.signal(1)
+    if verb == "sync":
+        ROLE.program.wait_until(lambda: barrier.phase != phase)
+
+
+def barrier_wait(barrier, phase, pred=True):
+    if integer(pred):
+        phase = integer(phase)
+        ROLE.program.wait_until(lambda: barrier.array[0].phase != phase)
+
+
+class Mma:
+    def __init__(self, a, b, acc, use_acc=True, is_async=False):
+        assert is_async
+        self.operands, self.use_acc = (a, b, acc), use_acc
+        ROLE.mmas.append(self)
+
+    def finish(self):
+        a, b, acc = self.operands
+        product = numbers(a).astype(np.float32) @ numbers(b).astype(np.float32)
+        self.result = interpreter.as_tensor(product + numbers(getattr(acc, "result", acc)) if self.use_acc else product)
+
+
+def warpgroup_mma_wait(outstanding, deps):
+    while len(ROLE.mmas) > outstanding:
+        ROLE.mmas.pop(0).finish()
+    results = tuple(x.result if isinstance(x, Mma) else x for x in deps)
+    return results if len(results) > 1 else results[0]
+
+
+class TensorMap:
+    def __init__(self, descriptor, array):
+        assert all(stride * array.itemsize % 16 == 0 for stride in descriptor.strides[:-1])
+        self.descriptor, self.flat, self.block_shape = descriptor, array.reshape(-1), descriptor.block
+        self.dtype = tl.str_to_ty(TRITON_TYPES[array.dtype], None)
+        self.block_type = types.SimpleNamespace(nbytes=math.prod(descriptor.block) * array.itemsize)
+
+    def box(self, place):
+        """Which elements of a block are within bounds, and where those lie."""
+        axes = np.ix_(*(integer(at) + np.arange(size) for at, size in zip(place, self.block_shape, strict=True)))
+        inside, offsets = True, np.uint64(0)
+        for axis, size, stride in zip(axes, self.descriptor.shape, self.descriptor.strides, strict=True):
+            inside, offsets = inside & (axis >= 0) & (axis < size), offsets + axis.astype(np.uint64) * np.uint64(stride)
+        assert (offsets[inside] < self.flat.size).all(), "the copy engine was sent out of bounds"
+        return inside, offsets[inside]
+
+
+def async_load(tensor_map, place, barrier, buffer):
+    inside, offsets = tensor_map.box(place)
+    block = np.zeros(inside.shape, buffer.array.dtype)
+    block[inside] = tensor_map.flat[offsets]
+    buffer.array[...] = block.reshape(buffer.shape)
+    barrier.array[0].signal(size=-block.nbytes)
+
+
+def async_store(tensor_map, place, buffer, add=False):
+    inside, offsets = tensor_map.box(place)
+
+    def finish():
+        values = buffer.array.reshape(inside.shape)[inside]
+        tensor_map.flat[offsets] = tensor_map.flat[offsets] + values if add else values
+
+    ROLE.stores.append(finish)
+
+
+def store_wait(outstanding):
+    while len(ROLE.stores) > outstanding:
+        ROLE.stores.pop(0)()
+
+
+class Language(types.SimpleNamespace):
+    """Gluon's language: Triton's, less the layouts."""
+
+    def __getattr__(self, name):
+        return (lambda *_, **__: None) if name.endswith("Layout") else getattr(tl, name)
+
+
+STAND_INS = {
+    "gl": Language(
+        allocate_shared_memory=allocate_shared_memory,
+        arange=lambda start, stop, layout: tl.arange(start, stop),
+        convert_layout=lambda x, layout, **_: x,
+        full=lambda shape, value, dtype, layout: tl.full(shape, value, dtype),
+        inline_asm=inline_asm,
+        num_warps=lambda: ROLE.warps,
+        shared_memory_descriptor=Shared,
+        warp_specialize=warp_specialize,
+        zeros=lambda shape, dtype, layout: tl.full(shape, 0, dtype),
+    ),
+    "mbarrier": Language(
+        init=lambda barrier, count: barrier.array.fill(Barrier(integer(count))),
+        expect=lambda barrier, size: barrier.array[0].signal(1, integer(size)),
+        wait=barrier_wait,
+    ),
+    "tma": Language(
+        async_load=async_load,
+        async_store=async_store,
+        async_atomic_add=functools.partial(async_store, add=True),
+        store_wait=store_wait,
+    ),
+    "fence_async_shared": lambda: None,
+    "warpgroup_mma": Mma,
+    "warpgroup_mma_wait": warpgroup_mma_wait,
+}
+
+
+@functools.cache
+def simulated(function):
+    rewritten = interpreter.interpreted(function)
+    rewritten.__globals__.update(STAND_INS)
+    return rewritten
+
+
+def run(launch, *operands):
+    arrays = interpreter.allocate(launch, operands)
+    with interpreter.interpreting(arrays) as scope:
+        scope.set_attr(GluonJITFunction, "__call__", lambda self, *args, **kw: simulated(self.fn)(*args, **kw))
+        scope.set_attr(tl.block_type, "layout", None)
+        scope.set_attr(tl.constexpr, "__rmod__", lambda self, other: other % self.value)
+        arguments = jax.tree.map(
+            lambda x: TensorMap(x, arrays[x.base]) if isinstance(x, Descriptor) else x,
+            interpreter.kernel_arguments(launch, arrays),
+        )
+        for program in range(launch.programs):
+            interpreter.enter_program(program, launch.programs)
+            launch.kernel(*arguments)
+    return [arrays[buffer] for buffer in launch.results]
+
+
+@contextlib.contextmanager
+def hopper(units=3):
+    """Inside, calls on the CPU choose and run kernels as an sm90 chip with so few units would."""
+    chip, choose = target.Target((architecture("sm90", units),)), primitive.Op.choose
+    with (
+        mock.patch.object(target, "current", lambda: chip),
+        mock.patch.object(primitive.Op, "choose", lambda *args, interpreted=False: choose(*args)),
+        mock.patch.object(interpreter, "run", run),
+    ):
+        yield
