@@ -143,6 +143,13 @@ def test_the_architecture_sets_only_the_default_flavour(arch, dtype):
     assert [record.kernel for record in explain(lambda x: quantize(x, (32,)), x, arch=arch)] == ["quantize_blocks"]
 
 
+@FLAVOURS
+def test_a_chip_with_its_own_cast_writes_both_flavours(dtype):
+    x = wide((8, 64))
+    with target.assume("gfx942"):
+        oracle.assert_quantised(jitted(x, (32,), dtype=dtype, implementation="triton"), x, (32,), dtype)
+
+
 def test_quantized_is_a_pytree_with_a_static_block():
     array = Quantized(np.full((2, 3, 4), 2, E4M3), np.full((2, 3, 1), 0.25), [None])
     assert (array.shape, array.ndim, array.dtype, array.block) == ((2, 3, 4), 3, E4M3, (None,))
@@ -168,7 +175,7 @@ X, VALUES, SCALES = np.ones((4, 8), np.float32), np.ones((4, 8), E4M3), np.ones(
         (TypeError, "x is a bare", lambda: quantize(VALUES, (4,))),
         (ValueError, r"scales must have shape \(4, 2\).*got \(4, 1\)", lambda: quantize(X, (4,), scales=SCALES)),
         (TypeError, "must be of scale_dtype", lambda: quantize(X, (8,), scales=SCALES, scale_dtype=E8M0)),
-        (ValueError, r"elements must be one of \(32,", lambda: quantize(X, (4, 8), config=QuantizeConfig(16, 2))),
+        (ValueError, r"elements must be one of \(128,", lambda: quantize(X, (4, 8), config=QuantizeConfig(16, 2))),
         (TypeError, "values must be float8_e4m3fn", lambda: Quantized(X, SCALES, (None,))),
         (TypeError, "scales must be an array of float32", lambda: Quantized(VALUES, 1.0, (None, None))),
         (ValueError, r"scales must have shape \(1, 1\)", lambda: Quantized(VALUES, SCALES, (None, None))),

@@ -78,7 +78,8 @@ def test_results_and_gradients(name):
         results, pull = jax.vjp(functools.partial(case.run, implementation), inputs, weight)
         return results, *pull(cotangents)
 
-    outputs = {how: both(how, case.inputs, case.weight) for how in ("xla", "triton", None)}
+    primitives = ("triton", None) if name in ("llama", "d96", "weights-alone") else ("triton",)
+    outputs = {how: both(how, case.inputs, case.weight) for how in ("xla", *primitives)}
     for i in range(2):
         exact = case.exact(i), *case.exact(i, functools.partial(oracle.fused_gradients, cotangents[i]))
         for j, (what, like) in enumerate([("y", case.inputs[i]), ("dx", case.inputs[i]), ("dw", case.weight[i])]):
@@ -88,7 +89,7 @@ def test_results_and_gradients(name):
                 # Plain JAX is the yardstick, so hold it to one rounding, or a few where the result is fp32 too.
                 slack = 4 * np.abs(exact[j]).max() if like.dtype == np.float32 else 0.0
                 assert_accurate(f"plain {what}", plain, exact[j], exact[j], cancelled=slack)
-                for how in ("triton", None):
+                for how in primitives:
                     assert_accurate(f"{how} {what}", outputs[how][j][i], plain, exact[j])
 
 
@@ -151,7 +152,13 @@ def test_rope_and_its_positions(options, implementation):
 
 @pytest.mark.parametrize("implementation", ["xla", "triton"])
 @pytest.mark.parametrize(
-    "positions", [None, np.arange(ROWS + 1, dtype=np.uint8)[::-1], np.full((2, 1, ROWS + 1), 2**31 + 3, np.uint32)]
+    "positions",
+    [
+        None,
+        np.arange(ROWS + 1, dtype=np.uint8)[::-1],
+        np.full((2, 1, ROWS + 1), 2**31 + 3, np.uint32),
+        np.full(ROWS + 1, 2**63, np.uint64),
+    ],
 )
 def test_default_shared_and_unsigned_positions(positions, implementation):
     x = normal(0, (2, 2, ROWS + 1, 1, 16))

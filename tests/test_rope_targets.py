@@ -50,7 +50,8 @@ def test_a_layout_keeps_groups_together_and_pairs_a_span_apart(head):
 def test_the_rope_rule_is_always_legal(head, length, heads, itemsize, quantised, backward):
     problem = rope_configs.RopeProblem(1, length, (heads, 1), head, itemsize, quantised, backward)
     for arch in ARCHITECTURES.values():
-        assert rope_configs.rule(problem, arch).config.broken_limit(problem, arch) is None
+        config = rope_configs.rule(problem, arch).config
+        assert config.broken_limit(problem, arch) is None if config else not head.span and head.dim > 512
 
 
 @given(st.integers(1, 2**33), st.none() | st.tuples(st.integers(1, 128), st.integers(1, 256)))

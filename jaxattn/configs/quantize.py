@@ -21,7 +21,9 @@ class QuantizeProblem:
 
     @property
     def block_elements(self) -> int:
-        return power_of_two(self.block[0]) * power_of_two(self.block[1]) if self.block else 1
+        """The least tile. Narrow blocks of several rows go side by side, or most of each cache line is wasted."""
+        rows, columns = self.block or (1, 1)
+        return power_of_two(rows) * power_of_two(columns if rows == 1 else max(columns, 32))
 
     @property
     def oversize(self) -> str | None:

@@ -8,6 +8,8 @@ from jaxattn.configs.selection import Choice, Config, Registry, over_shared_memo
 from jaxattn.configs.tiles import cdiv, over_registers, power_of_two, powers_of_two, snug, warp_counts
 
 MAX_HEAD_DIM = 4096
+MAX_GATHERED_DIM = 512
+"""Triton's gather grows with the square of the axis, and would take minutes to compile."""
 MAX_ROWS = 128
 MAX_TOKEN_SIZE = 2**24
 """Heads times channels: offsets inside a tile have 32 bits."""
@@ -80,6 +82,8 @@ class RopeProblem:
     def oversize(self) -> str | None:
         if self.layout.dim > MAX_HEAD_DIM:
             return f"the head dimension is {self.layout.dim}, and the kernels take up to {MAX_HEAD_DIM}"
+        if not self.layout.span and self.layout.dim > MAX_GATHERED_DIM:
+            return f"the head dimension is {self.layout.dim}, and pairs this irregular allow up to {MAX_GATHERED_DIM}"
         if (size := max(self.heads) * self.layout.dim) > MAX_TOKEN_SIZE:
             return f"a token has {size} elements, and the kernels take up to {MAX_TOKEN_SIZE}"
         return None

@@ -13,9 +13,9 @@ def _bits(x: tl.tensor) -> tl.tensor:
     return tl.cast(x, tl.float32).to(tl.int32, bitcast=True)
 
 
-@triton.jit
-def largest(FNUZ: tl.constexpr) -> tl.tensor:
-    return tl.full((), 240.0 if FNUZ else 448.0, tl.float32)
+@triton.constexpr_function
+def largest(fnuz: bool) -> float:
+    return 240.0 if fnuz else 448.0
 
 
 @triton.jit

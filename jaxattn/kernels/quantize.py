@@ -100,6 +100,5 @@ def quantize_scaled(
         scale = tl.load(scales + scale_row, live, 1.0)
     else:
         scale = tl.load(scales + scale_row.to(tl.int64) * BLOCKS + column // BLOCK, mask, 1.0)
-    limit = fp8.largest(FNUZ)
-    tile = tl.clamp(tile / scale, -limit, limit, tl.PropagateNan.ALL)
+    tile = tl.clamp(tile / scale, -fp8.largest(FNUZ), fp8.largest(FNUZ), tl.PropagateNan.ALL)
     fp8.store_values(values + row.to(tl.int64) * WIDTH + column, tile, mask, FNUZ)

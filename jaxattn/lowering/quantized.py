@@ -40,7 +40,7 @@ class Quantized:
     block: Block
 
     def __init__(self, values: Any, scales: Any, block: Sequence[int | None]) -> None:
-        values, scales = (jnp.asarray(x) if isinstance(x, np.ndarray | np.generic) else x for x in (values, scales))
+        values, scales = (jnp.asarray(x) if isinstance(x, np.ndarray | list) else x for x in (values, scales))
         vars(self).update(values=values, scales=scales, block=checked_block(block))
         # Other leaves describe one: the `in_axes` of `vmap`, or shardings.
         if hasattr(values, "dtype"):
