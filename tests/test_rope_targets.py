@@ -46,9 +46,9 @@ def test_a_layout_keeps_groups_together_and_pairs_a_span_apart(head):
         np.testing.assert_array_equal(first ^ head.span, second)
 
 
-@given(layouts(), st.integers(1, 2**20), st.integers(1, 200), st.sampled_from([2, 4]), st.booleans(), st.booleans())
-def test_the_rope_rule_is_always_legal(head, length, heads, itemsize, quantised, backward):
-    problem = rope_configs.RopeProblem(1, length, (heads, 1), head, itemsize, quantised, backward)
+@given(layouts(), st.integers(1, 2**20), st.integers(1, 200), st.sampled_from([2, 4]), st.booleans())
+def test_the_rope_rule_is_always_legal(head, length, heads, itemsize, quantised):
+    problem = rope_configs.RopeProblem(1, length, (heads, 1), head, itemsize, quantised)
     for arch in ARCHITECTURES.values():
         config = rope_configs.rule(problem, arch).config
         assert config.broken_limit(problem, arch) is None if config else not head.span and head.dim > 512

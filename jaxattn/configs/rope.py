@@ -76,7 +76,6 @@ class RopeProblem:
     layout: HeadLayout
     itemsize: int
     quantised: bool
-    backward: bool
 
     @property
     def oversize(self) -> str | None:
@@ -120,13 +119,14 @@ def rule(problem: RopeProblem, arch: Architecture) -> Choice:
     if problem.oversize:
         return Choice(None, problem.oversize)
     slots = problem.layout.slots
-    per_thread = 16 if problem.quantised else 8  # Enough for a 16-byte store.
+    # Enough for a 16-byte store, unless a gather would pay for each one.
+    per_thread = 16 if problem.quantised and problem.layout.span else 8
     warps = min(max(4, slots // (per_thread * arch.wave_size)), 16)
     rows = min(max(per_thread * warps * arch.wave_size // slots, 1), MAX_ROWS)
     tiles = problem.examples * problem.length * sum(problem.heads) // rows
     if tiles < 16 * arch.units:
         return Choice(RopeConfig(rows, 1, warps), "few tokens: one tile a program spreads them over the chip")
-    return Choice(RopeConfig(rows, 4, warps), "several 16-byte loads in flight for each thread")
+    return Choice(RopeConfig(rows, 8 // problem.itemsize, warps), "several 16-byte loads in flight for each thread")
 
 
 REGISTRY = Registry(portable=rule, own={})

@@ -121,7 +121,6 @@ def _forward(
     xs = _load_steps(source.x, tile, HEAD, TILING)
     if source.weight is not None:
         weight = _load_weight(source.weight, tile, HEAD, TILING)
-    _pin_loads()
     cos, sin, turns = _load_angles(angles, tile, HEAD, TILING, INVERSE)
     for step in tl.static_range(TILING.steps):
         x = xs[step].to(tl.float32)
@@ -156,7 +155,6 @@ def _backward(
         xs = _load_steps(source.x, tile, HEAD, TILING)
     if source.weight is not None:
         weight = _load_weight(source.weight, tile, HEAD, TILING)
-    _pin_loads()
     cos, sin, turns = _load_angles(angles, tile, HEAD, TILING, True)
     weight_grad = tl.zeros_like(cos)
     for step in tl.static_range(TILING.steps):
@@ -195,7 +193,7 @@ def _inverse_rms(x: tl.tensor, eps: tl.tensor, HEAD: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _rotate(x: tl.tensor, cos: tl.tensor, sin: tl.tensor, turns: tl.tensor, HEAD: tl.constexpr) -> tl.tensor:
-    if HEAD.span > 0:  # Moves between registers, or one shuffle a value.
+    if HEAD.span > 0:  # a ^ (a ^ b) is b, and compiles to a move between registers or to one shuffle.
         pairs = tl.reshape(x, (x.shape[0], x.shape[1], HEAD.slots // (2 * HEAD.span), 2, HEAD.span))
         bits = pairs.to(tl.int32, bitcast=True)
         partner = tl.reshape(bits ^ tl.xor_sum(bits, 3, keep_dims=True), x.shape).to(tl.float32, bitcast=True)
@@ -306,12 +304,6 @@ def _load_steps(x: Operand, tile: Tile, HEAD: tl.constexpr, TILING: tl.constexpr
         rows, live = _rows(x.base, item, tile, step, HEAD.dim, TILING)
         steps = steps + (tl.load(rows + tile.channel, live & tile.real, 0.0),)
     return steps
-
-
-@triton.jit
-def _pin_loads() -> None:
-    """To save registers, ptxas would issue each step's loads only when the step before is done."""
-    tl.debug_barrier()
 
 
 @triton.jit

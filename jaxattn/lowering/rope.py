@@ -38,7 +38,6 @@ class _RopeOp(Op):
             ),
             itemsize=arrays[0].dtype.itemsize,
             quantised=bool(groups),
-            backward=operands.streams[0].cotangent is not None,
         )
 
     def _tilings(self, operands: Operands, call: Call, config: RopeConfig) -> list[Tiling]:

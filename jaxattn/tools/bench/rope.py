@@ -13,7 +13,7 @@ import numpy as np
 import typer
 
 from jaxattn.lowering import target
-from jaxattn.lowering.quantized import Block, Quantized, fp8_dtype
+from jaxattn.lowering.quantized import FP8_DTYPES, Block, Quantized, fp8_dtype
 from jaxattn.ops.quantize import quantize
 from jaxattn.ops.rope import qk_norm_rope_quant, rope
 from jaxattn.tools.bench import report
@@ -120,6 +120,7 @@ def cases(tokens: int) -> list[Case]:
         function = functools.partial(_backward if backward else _forward, model)
         return Case(name, table, tokens, function, shapes * (2 if reads_inputs else 1), model)
 
+    [foreign] = set(FP8_DTYPES) - {fp8_dtype()}
     return [
         *(fused(name, model, "Forward", tokens) for name, model in MODELS.items()),
         *(fused(name, model, "Backward", tokens, backward=True) for name, model in MODELS.items()),
@@ -130,6 +131,13 @@ def cases(tokens: int) -> list[Case]:
         *(
             Case(f"quantize-{name}", "Other", tokens, functools.partial(quantize, block=block), [(tokens, 7168)])
             for name, block in BLOCKS.items()
+        ),
+        Case(
+            "quantize-foreign",
+            "Other",
+            tokens,
+            functools.partial(quantize, block=(128,), dtype=foreign),
+            [(tokens, 7168)],
         ),
     ]
 
