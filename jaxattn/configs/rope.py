@@ -76,6 +76,7 @@ class RopeProblem:
     layout: HeadLayout
     itemsize: int
     quantised: bool
+    """Whether q is, which is most of the work."""
 
     @property
     def oversize(self) -> str | None:
@@ -126,7 +127,10 @@ def rule(problem: RopeProblem, arch: Architecture) -> Choice:
     tiles = problem.examples * problem.length * sum(problem.heads) // rows
     if tiles < 16 * arch.units:
         return Choice(RopeConfig(rows, 1, warps), "few tokens: one tile a program spreads them over the chip")
-    return Choice(RopeConfig(rows, 8 // problem.itemsize, warps), "several 16-byte loads in flight for each thread")
+    steps = 8 // problem.itemsize
+    if per_thread == 16 and problem.layout.interleaved and problem.heads[0] >= 2 * steps * rows:
+        return Choice(RopeConfig(rows, 2 * steps, warps), "many heads share angles that are loaded one by one")
+    return Choice(RopeConfig(rows, steps, warps), "several 16-byte loads in flight for each thread")
 
 
 REGISTRY = Registry(portable=rule, own={})

@@ -37,7 +37,7 @@ class _RopeOp(Op):
                 dim, dim - rotary if options.last else 0, rotary, options.interleaved, min([dim, *groups])
             ),
             itemsize=arrays[0].dtype.itemsize,
-            quantised=bool(groups),
+            quantised=options.schemes[0] is not None,
         )
 
     def _tilings(self, operands: Operands, call: Call, config: RopeConfig) -> list[Tiling]:

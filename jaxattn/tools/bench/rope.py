@@ -2,6 +2,7 @@
 
 import functools
 import math
+import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -155,9 +156,18 @@ def _difference(ours: Any, peer: Any) -> jax.Array:
 
 
 def copy_bandwidth() -> float:
-    """GB/s, read plus written, of an elementwise pass over an array far larger than any cache."""
-    [x] = _normal(0, ((2**29 if target.local_gpu() else 2**24,),))
-    return 2 * x.nbytes / measure(jax.jit(jnp.negative), [x]).time / 1e6
+    """GB/s, read plus written, of copying an array far larger than any cache, by the faster of two means."""
+    [x] = _normal(0, ((2**30 if target.local_gpu() else 2**24,),))
+    copy = jax.jit(jnp.copy)
+
+    def copies() -> None:
+        for _ in range(RUNS):
+            y = copy(x)
+        y.block_until_ready()
+
+    # The driver's copy is not a kernel, so only the host's clock sees it. XLA's own kernel falls far short on an H200.
+    seconds = min(min(timeit.repeat(copies, number=1, repeat=3)) / RUNS, measure(jax.jit(jnp.negative), [x]).time / 1e3)
+    return 2 * x.nbytes / seconds / 1e9
 
 
 def run(case: Case, copy: float) -> report.Row:
