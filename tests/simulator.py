@@ -9,7 +9,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import re
 import threading
 import types
 from unittest import mock
@@ -83,7 +82,7 @@ class Program:
     """Passes a baton among the roles of one program."""
 
     def __init__(self):
-        self.changed, self.waiting, self.running, self.errors, self.named = threading.Condition(), {}, 0, [], {}
+        self.changed, self.waiting, self.running, self.errors = threading.Condition(), {}, 0, []
 
     def wait_until(self, ready):
         self.waiting[threading.current_thread()] = ready
@@ -109,7 +108,9 @@ class Program:
 def warp_specialize(roles, warps, registers):
     program = Program()
     program.running = len(roles)
-    threads = [threading.Thread(target=program.role, args=(*r, w)) for r, w in zip(roles, [4, *warps], strict=True)]
+    threads = [
+        threading.Thread(target=program.role, args=(*r, w)) for r, w in zip(roles, [ROLE.warps, *warps], strict=True)
+    ]
     for thread in threads:
         thread.start()
     for thread in threads:
@@ -119,28 +120,25 @@ def warp_specialize(roles, warps, registers):
 
 
 def inline_asm(text, constraints="", arguments=(), result_type=None):
+    text = getattr(text, "value", text)
+    if not isinstance(text, str):  # The lazy softmax's vote.
+        exponents, peak = map(numbers, arguments)
+        return interpreter.as_tensor(np.array(not np.signbit(exponents).all() or np.isneginf(peak).any(), np.int32))
     if text.startswith("redux"):
         return arguments[0]
-    if "mbarrier.arrive" in text:
-        return arguments[0].array[0].signal(ROLE.warps)
-    verb, name = re.fullmatch(r"bar\.(\w+) (\d+), 256;", text).groups()
-    barrier = ROLE.program.named.setdefault(name, Barrier(2))
-    phase = barrier.phase
-    barrier.signal(1)
-    if verb == "sync":
-        ROLE.program.wait_until(lambda: barrier.phase != phase)
-
-
-def barrier_wait(barrier, phase, pred=True):
-    if integer(pred):
-        phase = integer(phase)
-        ROLE.program.wait_until(lambda: barrier.array[0].phase != phase)
+    if "%tid.x" in text:  # Turns between the warpgroups of one role, which here are one thread.
+        return None
+    if "try_wait" in text:
+        barrier, phase = arguments[0].array[0], integer(arguments[1])
+        return ROLE.program.wait_until(lambda: barrier.phase != phase)
+    assert "mbarrier.arrive" in text
+    return arguments[0].array[0].signal(ROLE.warps)
 
 
 class Mma:
     def __init__(self, a, b, acc, use_acc=True, is_async=False):
         assert is_async
-        self.operands, self.use_acc = (a, b, acc), use_acc
+        self.operands, self.use_acc = (a, b, acc), bool(use_acc)
         ROLE.mmas.append(self)
 
     def finish(self):
@@ -208,8 +206,10 @@ STAND_INS = {
         allocate_shared_memory=allocate_shared_memory,
         arange=lambda start, stop, layout: tl.arange(start, stop),
         convert_layout=lambda x, layout, **_: x,
+        full_like=lambda x, value: tl.full(x.shape, value, x.dtype),
         full=lambda shape, value, dtype, layout: tl.full(shape, value, dtype),
         inline_asm=inline_asm,
+        inline_asm_elementwise=lambda text, constraints, arguments, *_, **__: arguments[0],
         num_warps=lambda: ROLE.warps,
         shared_memory_descriptor=Shared,
         warp_specialize=warp_specialize,
@@ -218,7 +218,6 @@ STAND_INS = {
     "mbarrier": Language(
         init=lambda barrier, count: barrier.array.fill(Barrier(integer(count))),
         expect=lambda barrier, size: barrier.array[0].signal(1, integer(size)),
-        wait=barrier_wait,
     ),
     "tma": Language(
         async_load=async_load,
@@ -229,6 +228,7 @@ STAND_INS = {
     "fence_async_shared": lambda: None,
     "warpgroup_mma": Mma,
     "warpgroup_mma_wait": warpgroup_mma_wait,
+    "finish": warpgroup_mma_wait,
 }
 
 
@@ -251,6 +251,7 @@ def run(launch, *operands):
         )
         for program in range(launch.programs):
             interpreter.enter_program(program, launch.programs)
+            ROLE.warps = dict(launch.options)["num_warps"]
             launch.kernel(*arguments)
     return [arrays[buffer] for buffer in launch.results]
 

@@ -75,6 +75,7 @@ CASES = {
     "float32": case(causal=True, dtype=jnp.float32),
     "grouped": case(2, 150, heads=(6, 2), causal=True, dims=(128, 128)),
     "multi-query": case(heads=(4, 1)),
+    "long": case(1, 130, 2200, heads=(2, 1), dims=(128, 128), q_gain=3),
     "more-keys": case(1, 70, 333, causal=True),
     "more-queries": case(1, 333, 70, causal=True),
     "one-query": case(2, 1, 300, heads=(4, 2), causal=True),

@@ -1,15 +1,22 @@
 """Configs and rules for the sm90 attention kernels."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from jaxattn.configs.architectures import KIB, Architecture
 from jaxattn.configs.attention import portable
 from jaxattn.configs.attention.problem import AttentionProblem
 from jaxattn.configs.selection import Choice, Config, over_shared_memory
 
+BLOCK_Q = 128
+"""The queries that a program of the forward or the dQ kernel owns."""
+
 _BARRIERS = KIB
-"""Shared memory for barriers and the warps' arguments."""
+"""Shared memory for barriers and the roles' arguments."""
+_TILE_REGISTERS = 208
+"""Of a thread's 232, those that scores and accumulators may take."""
+_LONG_WALK = 1024
+"""Keys a query. Up to here, what a tile costs to begin and end outweighs what its steps cost."""
 
 
 def parts(width: int, *, whole: bool = False) -> tuple[int, ...]:
@@ -21,7 +28,7 @@ def parts(width: int, *, whole: bool = False) -> tuple[int, ...]:
     return (64, 16) if width <= 80 else (64, 32) if width <= 96 else (128, 64)
 
 
-def _ineligible(problem: AttentionProblem, arch: Architecture) -> str | None:
+def _ineligible(problem: AttentionProblem, arch: Architecture, staged_bias: bool = False) -> str | None:
     if arch.name != "sm90":
         return f"it needs an sm90 GPU, and the target is {arch.name}"
     if problem.itemsize != 2:
@@ -30,6 +37,8 @@ def _ineligible(problem: AttentionProblem, arch: Architecture) -> str | None:
         return "the sm90 kernels take only head dims that are multiples of 8"
     if problem.examples * max(problem.q_size, problem.kv_size, 2 * problem.q_heads) >= 2**30:
         return "the sm90 kernels take fewer than 2^30 tokens"
+    if staged_bias and (problem.bias_itemsize != 2 or problem.kv_size % 8 or problem.widest > 128):
+        return "staged_bias needs a 16-bit bias for every pair, a multiple of 8 keys, and head dims up to 128"
     return problem.too_large()
 
 
@@ -39,39 +48,29 @@ class HopperAttention(Config):
 
     portable: ClassVar[bool] = False
 
-    block_q: int = 128
-    """64 for each warpgroup."""
     block_k: int = 128
     q_stages: int = 1
     kv_stages: int = 2
-    q_in_registers: bool = False
     take_turns: bool = True
-    """Warpgroups start their MMAs in strict rotation."""
-    staged_output: bool = True
-    """The output leaves through shared memory and the copy engine."""
+    """The two warpgroups start their MMAs in strict alternation."""
+    lazy_softmax: bool = False
+    """Rescales only when a score has outgrown its row's shift."""
+    staged_bias: bool = False
+    """The copy engine brings the bias through shared memory."""
     dynamic: bool = False
     """Tiles are dealt at run time."""
     splits: int = 1
     """Cuts each query tile's keys into so many parts, to be merged afterwards."""
-    pin: bool = False
 
     def broken_limit(self, problem: AttentionProblem, arch: Architecture) -> str | None:
         qk, value = sum(parts(problem.head_dim)), sum(parts(problem.value_dim))
-        registers = value // 2 + self.block_k * 3 // 4 + qk // 4 * self.q_in_registers
-        available = 208 if self.block_q == 128 else 144
-        rows = self.block_q * (self.q_stages * qk + self.staged_output * value)
-        stageable = self.splits == 1 and len(parts(problem.value_dim)) == 1
+        registers = value // 2 + self.block_k * 3 // 4
+        stage = self.block_k * (qk + value + self.staged_bias * BLOCK_Q)
         return (
-            _ineligible(problem, arch)
-            or self.outside(block_q=(128, 192), block_k=(64, 128), q_stages=(1, 2), kv_stages=range(2, 7))
-            or self.outside(splits=portable.SPLITS)
-            or (
-                "staged_output needs splits=1, and a value dim that is one part"
-                if self.staged_output and not stageable
-                else None
-            )
-            or (f"its tiles take {registers} registers, over the {available} free" if registers > available else None)
-            or over_shared_memory(2 * (rows + self.kv_stages * self.block_k * (qk + value)) + _BARRIERS, arch)
+            _ineligible(problem, arch, self.staged_bias)
+            or self.outside(block_k=(64, 128), q_stages=(1, 2), kv_stages=range(2, 7), splits=portable.SPLITS)
+            or (f"its tiles take {registers} registers of {_TILE_REGISTERS}" if registers > _TILE_REGISTERS else None)
+            or over_shared_memory(2 * (self.q_stages * BLOCK_Q * qk + self.kv_stages * stage) + _BARRIERS, arch)
         )
 
 
@@ -86,18 +85,20 @@ class HopperAttentionGrad(Config):
     kv_stages: int = 1
     fuse_dq: bool = True
     """The dK and dV kernel also adds up dQ, in no fixed order. Otherwise dQ has a kernel of its own."""
+    share_heads: bool = True
+    """One program sums over a KV head's query heads. Otherwise each has its own, and XLA adds them up."""
+    staged_bias: bool = False
     dynamic: bool = False
-    """Tiles are dealt at run time."""
     splits: int = 1
     """Cuts each key tile's queries into so many parts, to be summed afterwards."""
-    variant: int = 0
 
     def widths(self, problem: AttentionProblem) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The parts of the head dim and the value dim."""
-        return parts(problem.head_dim, whole=self.fuse_dq), parts(problem.value_dim, whole=self.fuse_dq)
+        """The parts of the head dim and the value dim, in the kernel that owns keys."""
+        whole = problem.widest <= 128
+        return parts(problem.head_dim, whole=whole), parts(problem.value_dim, whole=whole)
 
     def broken_limit(self, problem: AttentionProblem, arch: Architecture) -> str | None:
-        if limit := _ineligible(problem, arch):
+        if limit := _ineligible(problem, arch, self.staged_bias):
             return limit
         qk, value = map(sum, self.widths(problem))
         if self.fuse_dq and problem.deterministic:
@@ -105,16 +106,13 @@ class HopperAttentionGrad(Config):
         if self.fuse_dq and (problem.widest > 128 or value > qk):
             return "fuse_dq needs head dims up to 128, and a value dim that pads to no more than the head dim"
         keys = block_k(problem)
-        if problem.widest > 128:
-            exchange = 2 * keys * self.block_q * 4
-        else:
-            exchange = self.fuse_dq * (2 * keys * self.block_q * 2 + 32 * KIB)
-        rows = self.kv_stages * keys + self.stages * self.block_q
-        blocks = (64 * 128 // qk,) if self.fuse_dq else (64, 128) if problem.widest <= 64 else (64,)
-        return (
-            self.outside(block_q=blocks, stages=range(2, 6), kv_stages=(1, 2), splits=portable.SPLITS)
-            or over_shared_memory(2 * rows * (qk + value) + self.stages * 8 * self.block_q + exchange + _BARRIERS, arch)
-        )  # fmt: skip
+        pairs = keys * self.block_q
+        exchange = 8 * pairs if problem.widest > 128 else self.fuse_dq * (4 * pairs + 32 * KIB)
+        stage = self.block_q * (2 * (qk + value) + 8) + self.staged_bias * 2 * pairs
+        needed = self.kv_stages * keys * 2 * (qk + value) + self.stages * stage + exchange + _BARRIERS
+        blocks = (64,) if problem.widest > 64 else (128,) if self.fuse_dq else (64, 128)
+        limit = self.outside(block_q=blocks, stages=range(2, 6), kv_stages=(1, 2), splits=portable.SPLITS)
+        return limit or over_shared_memory(needed, arch)
 
 
 def block_k(problem: AttentionProblem) -> int:
@@ -124,10 +122,20 @@ def block_k(problem: AttentionProblem) -> int:
 
 def dq_tiling(problem: AttentionProblem) -> tuple[int, int, int, int]:
     """For the dQ kernel: keys a step, then the stages of its queries, keys and values."""
-    width = sum(parts(problem.head_dim)) + sum(parts(problem.value_dim))
-    if width <= 128:
-        return 128, 2, 3, 3
-    return (64, 2, 3, 2) if width <= 256 else (64, 1, 3, 3) if width <= 320 else (64, 1, 2, 1)
+    width = sum(parts(problem.head_dim) + parts(problem.value_dim))
+    if width > 256:
+        return (64, 1, 3, 3) if width <= 320 else (64, 1, 2, 1)
+    if problem.bias_itemsize:
+        return 64, 1, 3, 2
+    return (128, 2, 3, 3) if width == 128 else (64, 2, 3, 2)
+
+
+def _improved[C: Config](config: C, problem: AttentionProblem, arch: Architecture, *changes: dict[str, Any]) -> C:
+    """Makes each of the changes, in order, that leaves the config legal."""
+    for change in changes:
+        if not replace(config, **change).broken_limit(problem, arch):
+            config = replace(config, **change)
+    return config
 
 
 def _fall_back(choice: Choice, why: str) -> Choice:
@@ -135,31 +143,43 @@ def _fall_back(choice: Choice, why: str) -> Choice:
 
 
 def _deal_at_run_time(tiles: int, problem: AttentionProblem, arch: Architecture) -> bool:
+    # Up to two rounds, there and back again is the best order for work that is known.
     return problem.uneven and tiles > arch.units * (1 if problem.irregular else 2)
 
 
 def forward_rule(problem: AttentionProblem, arch: Architecture) -> Choice:
     if why := _ineligible(problem, arch):
         return _fall_back(portable.forward_rule(problem, arch), why)
-    if problem.widest <= 128:
-        config = HopperAttention(q_stages=2)
-    else:
-        config = HopperAttention(block_k=64, staged_output=False)
-    splits = problem.forward_splits(config.block_q, arch)
-    tiles = problem.query_tiles(config.block_q) * splits
-    config = replace(config, splits=splits, dynamic=_deal_at_run_time(tiles, problem, arch))
-    if config.broken_limit(problem, arch):
-        config = replace(config, staged_output=False)
+    splits = problem.forward_splits(BLOCK_Q, arch)
+    tiles = problem.query_tiles(BLOCK_Q) * splits
+    # At 64, exponentials and not MMAs set the pace, and the warpgroups do best left to themselves.
+    wide = problem.widest > 64
+    config = HopperAttention(
+        block_k=64,
+        take_turns=wide,
+        lazy_softmax=wide and problem.mean_keys >= _LONG_WALK * splits,
+        dynamic=_deal_at_run_time(tiles, problem, arch),
+        splits=splits,
+    )
+    config = _improved(config, problem, arch, {"block_k": 128}, {"staged_bias": True}, {"q_stages": 2})
     return Choice(config, f"16-bit inputs on sm90; {tiles / arch.units:.3g} tiles a unit")
 
 
 def backward_rule(problem: AttentionProblem, arch: Architecture) -> Choice:
     if why := _ineligible(problem, arch):
         return _fall_back(portable.backward_rule(problem, arch), why)
-    config = HopperAttentionGrad(block_q=128 if problem.widest <= 64 else 64)
-    if config.broken_limit(problem, arch):
-        config = replace(config, fuse_dq=False)
-    splits = problem.backward_splits(block_k(problem), arch)
-    tiles = problem.key_tiles(block_k(problem)) * splits
-    config = replace(config, splits=splits, dynamic=_deal_at_run_time(tiles, problem, arch))
-    return Choice(config, f"16-bit inputs on sm90; {tiles / arch.units:.3g} tiles a unit")
+    config = HopperAttentionGrad(block_q=128 if problem.widest <= 64 else 64, fuse_dq=False)
+    # Fusing saves two of seven products, but clears, sums and reads back an fp32 dQ.
+    if problem.mean_keys > _LONG_WALK + BLOCK_Q:
+        config = _improved(config, problem, arch, {"fuse_dq": True})
+    # Programs that share heads drift apart, and their sums of dQ then miss L2.
+    tiles = problem.key_tiles(block_k(problem))
+    share = problem.group == 1 or (not config.fuse_dq and tiles >= 2 * arch.units)
+    splits = problem.backward_splits(block_k(problem), arch, share)
+    tiles *= splits * (1 if share else problem.group)
+    config = replace(config, share_heads=share, dynamic=_deal_at_run_time(tiles, problem, arch), splits=splits)
+    deeper = [] if config.fuse_dq or problem.widest > 128 else [{"kv_stages": 2}, {"stages": 3}]
+    config = _improved(config, problem, arch, {"staged_bias": True}, *deeper)
+    return Choice(
+        config, f"16-bit inputs on sm90; {problem.mean_keys} keys a query; {tiles / arch.units:.3g} tiles a unit"
+    )

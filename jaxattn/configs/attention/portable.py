@@ -64,6 +64,8 @@ class PortableAttentionGrad(Config):
     splits: int = 1
     """Cuts each key tile's queries into so many parts, to be summed afterwards."""
     waves_per_eu: int = 0
+    separate_dv: bool = False
+    """dK and dV get a launch each, for head dims at which both would not fit in registers."""
 
     @property
     def dq(self) -> Loop:
@@ -93,17 +95,20 @@ def _padded(width: int) -> int:
 
 
 def shared_memory(loop: Loop, problem: AttentionProblem, arch: Architecture, backward: bool) -> int:
-    """An upper estimate of what Triton allocates. Lowering checks the real figure."""
+    """An estimate of what Triton allocates. Lowering checks the real figure."""
     qk, value = (_padded(width) * problem.itemsize for width in (problem.head_dim, problem.value_dim))
     resident = loop.own * (qk + value * backward)
-    streamed = loop.step * (qk + value)
     pairs = loop.own * loop.step
-    per_stage = streamed + pairs * (problem.bias_itemsize + problem.mask) + 16 * loop.step
-    # fp32 operands are split or transposed through one more copy. So are the weights, on some chips.
-    scratch = streamed * (problem.itemsize == 4) + pairs * max(problem.itemsize * (1 + backward), problem.bias_itemsize)
+    stage = loop.step * (qk + value + 16) + pairs * (problem.bias_itemsize + problem.mask)
+    # Asynchronous MMAs read from shared memory, so the stage in use takes a buffer too.
+    asynchronous = arch.name in ("sm90", "sm100")
+    buffers = loop.stages if asynchronous else max(1, loop.stages - 1)
+    scratch = pairs * max(problem.bias_itemsize, problem.itemsize * (not asynchronous))
     if arch.platform == "rocm":  # Here a tile's own rows only pass through on their way to registers.
-        return max(loop.own * max(qk, value), loop.stages * per_stage + scratch)
-    return max(resident + loop.stages * per_stage + scratch, loop.own * max(qk, value) * 2)
+        return max(loop.own * max(qk, value), buffers * stage + scratch)
+    if problem.itemsize == 4 and not problem.exact:  # Each operand is also split into halves.
+        scratch += loop.step * max(qk, value)
+    return resident + buffers * stage + scratch
 
 
 class _Preferred(NamedTuple):
@@ -111,13 +116,14 @@ class _Preferred(NamedTuple):
     dq: Loop
     dkdv: Loop
     waves_per_eu: int = 0
+    separate_dv: bool = False
 
 
 # For 16-bit inputs, by the largest head dim served. Only sm90's have been timed.
 _SM90 = {
-    64: _Preferred(Loop(128, 64, 8, 3), Loop(128, 64, 8, 3), Loop(128, 64, 8, 3)),
-    128: _Preferred(Loop(128, 128, 8, 3), Loop(128, 64, 8, 3), Loop(128, 64, 8, 3)),
-    256: _Preferred(Loop(128, 64, 8, 2), Loop(128, 32, 8, 2), Loop(64, 32, 8, 2)),
+    64: _Preferred(Loop(64, 64, 4, 3), Loop(64, 64, 4, 3), Loop(64, 64, 4, 3)),
+    128: _Preferred(Loop(64, 64, 4, 3), Loop(128, 64, 8, 3), Loop(64, 64, 4, 2)),
+    256: _Preferred(Loop(128, 64, 8, 2), Loop(128, 32, 8, 3), Loop(128, 32, 8, 2), separate_dv=True),
 }
 _SM80 = {
     64: _Preferred(Loop(128, 64, 4, 3), Loop(128, 32, 4, 3), Loop(128, 32, 4, 3)),
@@ -146,7 +152,7 @@ _TABLES = {
     "gfx1100": _RADEON,
     "gfx1201": _RADEON,
     # Few, large steps: each costs the interpreter about the same.
-    "interpreter": {256: _Preferred(*[Loop(64, 64, 4, 1)] * 3)},
+    "interpreter": {256: _Preferred(Loop(64, 64, 4, 1), Loop(64, 64, 4, 1), Loop(64, 64, 4, 1))},
 }
 
 
@@ -199,7 +205,8 @@ def backward_rule(problem: AttentionProblem, arch: Architecture) -> Choice:
     preferred, reason = _preferred(problem, arch)
     dq = _fitted(preferred.dq, problem.query_tiles, problem, arch, backward=True)
     dkdv = _fitted(preferred.dkdv, problem.key_tiles, problem, arch, backward=True)
-    config = PortableAttentionGrad(*dq, *dkdv, problem.backward_splits(dkdv.own, arch), min(preferred.waves_per_eu, 1))
+    splits = problem.backward_splits(dkdv.own, arch)
+    config = PortableAttentionGrad(*dq, *dkdv, splits, min(preferred.waves_per_eu, 1), preferred.separate_dv)
     load = problem.key_tiles(dkdv.own) * config.splits / arch.units
     return _choose(config, f"{reason}; {load:.3g} dK programs a unit", problem, arch)
 

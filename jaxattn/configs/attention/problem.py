@@ -39,6 +39,10 @@ class AttentionProblem:
         return max(self.head_dim, self.value_dim)
 
     @property
+    def group(self) -> int:
+        return self.q_heads // self.kv_heads
+
+    @property
     def uneven(self) -> bool:
         """Whether tiles may differ much in their work."""
         return self.irregular or self.lower is not None or self.upper is not None
@@ -47,6 +51,16 @@ class AttentionProblem:
     def band(self) -> int:
         lower = -self.q_size if self.lower is None else self.lower
         return max(1, (self.kv_size if self.upper is None else self.upper) - lower + 1)
+
+    @property
+    def mean_keys(self) -> int:
+        """That a query sees, as far as is known before run time."""
+        lower, upper = (
+            -self.q_size if self.lower is None else self.lower,
+            self.kv_size if self.upper is None else self.upper,
+        )
+        middle = self.q_size // 2
+        return max(0, min(middle + upper + 1, self.kv_size) - max(middle + lower, 0))
 
     def query_tiles(self, rows: int) -> int:
         return self.examples * self.q_heads * -(-self.q_size // rows)
@@ -66,9 +80,10 @@ class AttentionProblem:
         """Into how many parts to cut each query tile's keys."""
         return _splits(self.query_tiles(rows), min(self.kv_size, self.band + rows), arch)
 
-    def backward_splits(self, rows: int, arch: Architecture) -> int:
+    def backward_splits(self, rows: int, arch: Architecture, share_heads: bool = True) -> int:
         """Into how many parts to cut each key tile's queries."""
-        return _splits(self.key_tiles(rows), min(self.q_size, self.band + rows) * self.q_heads // self.kv_heads, arch)
+        tiles, walked = self.key_tiles(rows), min(self.q_size, self.band + rows)
+        return _splits(tiles, walked * self.group, arch) if share_heads else _splits(tiles * self.group, walked, arch)
 
 
 def _splits(tiles: int, rows_walked: int, arch: Architecture) -> int:

@@ -2,6 +2,9 @@
 
 from typing import Any, NamedTuple
 
+TOKEN_PADDING = 256
+"""Arrays with a number for each token are padded to a multiple of this, so that any block can be read whole."""
+
 
 class Spec(NamedTuple):
     """What is fixed when a kernel is compiled."""
@@ -24,6 +27,8 @@ class Tiling(NamedTuple):
     key_major: bool
     never_empty: bool
     """Whether a tile that sees nothing still takes one, wholly masked, step."""
+    sharing: int = 1
+    """Key-major only: the query heads that one program sums over. Each such set has its own dK and dV."""
 
 
 class Operand(NamedTuple):
@@ -70,11 +75,11 @@ class Scene(NamedTuple):
     # [examples, q_heads]
     slopes: Any
     sinks: Any
-    # [examples, q_size]: for packed sequences, in place of `lower`, `upper` and `offset`
+    # [examples, padded q_size]: for packed sequences, in place of `lower`, `upper` and `offset`
     first_key: Any
     last_key: Any
     positions: Any
-    # [examples, q_size] and [examples, kv_size]
+    # [examples, padded q_size] and [examples, padded kv_size]
     q_segments: Any
     kv_segments: Any
     mask: Any
@@ -86,6 +91,8 @@ class Schedule(NamedTuple):
     """How a launch's tiles are numbered."""
 
     total: Any
+    heads: Any
+    """Of all examples and parts."""
     tiles: Any
     """For each head."""
     examples: Any

@@ -9,8 +9,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from jaxattn.kernels.attention.records import Plane, Scene
+from jaxattn.kernels.attention.records import TOKEN_PADDING, Plane, Scene
 from jaxattn.kernels.attention.tiles import LOG2E, Tile, of_example, plane_start
+
+_PADDING = tl.constexpr(TOKEN_PADDING)
 
 
 class Block(NamedTuple):
@@ -30,17 +32,18 @@ def block_of(head: tl.tensor, own: tl.tensor, start: tl.tensor, columns: tl.tens
     """`columns` counts from 0."""
     # In NVIDIA's layout these two bits come from the thread's number. That leaves offsets that are constants, and so
     # take no registers.
-    start, offsets = start + (columns[None, :] & 6), columns[None, :] & -7
+    start, offsets = start + (columns & 6), columns & -7
+    other = tl.max_contiguous(tl.multiple_of(start + offsets, 2), 2)[None, :]
     if tiling.key_major:
-        block = Block(head, start + offsets, own[:, None], start, offsets)
+        block = Block(head, other, own[:, None], start[None, :], offsets[None, :])
     else:
-        block = Block(head, own[:, None], start + offsets, start, offsets)
+        block = Block(head, own[:, None], other, start[None, :], offsets[None, :])
     return block
 
 
 @triton.jit
 def _per_token(data: tl.tensor, sequence: tl.tensor, size: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    return tl.load(data + sequence.to(tl.int64) * size + tokens, mask=tokens < size, other=0)
+    return tl.load(data + sequence.to(tl.int64) * (tl.cdiv(size, _PADDING) * _PADDING) + tokens)
 
 
 @triton.jit
@@ -69,7 +72,15 @@ def _tanh(x: tl.tensor, spec: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def scores(qk: tl.tensor, scene: Scene, tile: Tile, block: Block, spec: tl.constexpr) -> tuple:
+def load_bias(scene: Scene, tile: Tile, block: Block) -> tl.tensor:
+    bias = None
+    if scene.bias is not None:
+        bias = _per_pair(scene.bias, tile, block)
+    return bias
+
+
+@triton.jit
+def scores(qk: tl.tensor, bias: tl.tensor, scene: Scene, tile: Tile, block: Block, spec: tl.constexpr) -> tuple:
     """The scores, still to be multiplied by `tile.gain` if `spec.folded`; and the slope of the softcap."""
     s = qk
     slope = 1.0
@@ -78,8 +89,8 @@ def scores(qk: tl.tensor, scene: Scene, tile: Tile, block: Block, spec: tl.const
         slope = 1 - s * s
     if not spec.folded:
         s *= of_example(scene.softcap, None, tile.scale)
-    if scene.bias is not None:
-        s += _per_pair(scene.bias, tile, block).to(tl.float32)
+    if bias is not None:
+        s += bias.to(tl.float32)
     if scene.slopes is not None:
         if scene.positions is None:
             position = block.queries + of_example(scene.offset, tile.example, None)

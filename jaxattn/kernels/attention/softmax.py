@@ -11,7 +11,7 @@ LN2 = tl.constexpr(0.6931471805599453)
 
 
 @triton.jit
-def _finite(x: tl.tensor) -> tl.tensor:
+def finite(x: tl.tensor) -> tl.tensor:
     """A shift that leaves a row of -inf at -inf."""
     return tl.where(x == float("-inf"), 0.0, x)
 
@@ -27,13 +27,18 @@ def weights(s: tl.tensor, shift: tl.tensor, tile: Tile, spec: tl.constexpr) -> t
 
 
 @triton.jit
-def advance(s: tl.tensor, peak: tl.tensor, tile: Tile, spec: tl.constexpr) -> tuple:
-    """Takes in a block of scores. Returns its weights, the new row maxima, and the decay of all earlier weights."""
+def advance(s: tl.tensor, peak: tl.tensor, tile: Tile, spec: tl.constexpr, HEADROOM: tl.constexpr = 0) -> tuple:
+    """Takes in a block of scores. Returns its weights, the rows' new peaks, and the decay of all earlier weights.
+
+    A row's peak is its maximum so far, plus `HEADROOM` powers of 2 if `spec.folded`.
+    """
     top = tl.max(s, 1)
     if spec.folded:
         top *= tile.gain
+        if HEADROOM:
+            top += HEADROOM
     top = tl.maximum(peak, top)
-    shift = _finite(top)
+    shift = finite(top)
     drop = peak - shift
     if not spec.folded:
         drop *= LOG2E
@@ -53,8 +58,8 @@ def conclude(
         sink = tl.load(scene.sinks + tile.example * spec.q_heads + tile.head)
         sink = tl.where(walk.slot == tile.example, sink, float("-inf"))  # Only the first part of a split has it.
         top = tl.maximum(peak, sink)
-        share = tl.exp(peak - _finite(top))
-        total = total * share + tl.exp(sink - _finite(top))
+        share = tl.exp(peak - finite(top))
+        total = total * share + tl.exp(sink - finite(top))
         peak = top
     empty = (total == 0) | (rows >= tile.own_length)
     lse += (walk.slot.to(tl.int64) * spec.q_heads + tile.head) * scene.q_size
@@ -65,7 +70,7 @@ def conclude(
 @triton.jit
 def within_length(x: tl.tensor, rows: tl.tensor, length: tl.tensor, scene: Scene) -> tl.tensor:
     """Rows past the length go unmasked through visible blocks, where they may pick up NaN from a bias."""
-    if scene.bias is not None:
+    if scene.bias is not None and scene.q_length is not None:
         x = tl.where(rows[:, None] < length, x, 0.0)
     return x
 

@@ -3,6 +3,7 @@
 An *edge* block is partly hidden and needs a mask. A walk takes its edge blocks first, then the wholly visible ones.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import triton
@@ -36,7 +37,7 @@ class Walk(NamedTuple):
     first: tl.tensor
     stop: tl.tensor
     edges: tl.tensor
-    blocks: tuple
+    blocks: Sequence
     """What `block_start` needs."""
 
 
@@ -84,9 +85,8 @@ def reach(tile: Tile, tiling: tl.constexpr) -> tuple:
     last = tl.minimum(tile.start + tiling.own, tile.own_length) - 1
     low = tl.maximum(tile.start + tile.lower, 0)
     high = tl.minimum(last + tile.upper + 1, tile.other_length)
-    begin = low // tiling.step
     seen = (last >= tile.start) & (high > low) & (tile.lower <= tile.upper)
-    end = tl.where(seen, (high + tiling.step - 1) // tiling.step, begin)
+    begin, end = tl.where(seen, low // tiling.step, 0), tl.where(seen, (high + tiling.step - 1) // tiling.step, 0)
     inside_begin = tl.minimum((tl.maximum(last + tile.lower, 0) + tiling.step - 1) // tiling.step, end)
     inside_end = tl.minimum(tile.start + tile.upper + 1, tile.other_length) // tiling.step
     if tiling.key_major:  # Queries past the length harm only their own rows; keys past it would reach dQ.
@@ -101,17 +101,23 @@ def visits_of(visits: Plane, tile: Tile, tiling: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def locate(index: tl.tensor, scene: Scene, schedule: Schedule, spec: tl.constexpr, tiling: tl.constexpr) -> tuple:
-    """The `Tile` and `Walk` of the schedule's tile number `index`."""
-    HEADS: tl.constexpr = spec.kv_heads if tiling.key_major else spec.q_heads
+def deal(index: tl.tensor, schedule: Schedule) -> tuple:
+    """Where tile number `index` lies: which head of which example, as one number, and its rank there by weight."""
     # Counted from the end, so that the group that is short of heads comes first and the last is well balanced.
     to_go = (schedule.total - 1 - index).to(tl.uint32)
     tiles, group = schedule.tiles.to(tl.uint32), schedule.group.to(tl.uint32)
     first_head = to_go // (group * tiles) * group
-    width = tl.minimum(group, (schedule.total.to(tl.uint32) - first_head * tiles) // tiles)
+    width = tl.minimum(group, schedule.heads.to(tl.uint32) - first_head)
     within = to_go - first_head * tiles
-    rank, sequence = (within // width).to(tl.int32), first_head + within % width
-    slot, head = (sequence // HEADS).to(tl.int32), (sequence % HEADS).to(tl.int32)
+    return (first_head + within % width).to(tl.int32), (within // width).to(tl.int32)
+
+
+@triton.jit
+def locate(place: tl.tuple, scene: Scene, schedule: Schedule, spec: tl.constexpr, tiling: tl.constexpr) -> tuple:
+    """The `Tile` and `Walk` at a place from `deal`."""
+    HEADS: tl.constexpr = spec.q_heads // tiling.sharing
+    sequence, rank = tl.maximum(place[0], 0), place[1]
+    slot, head = sequence // HEADS, sequence % HEADS
     # Under a causal mask the last queries and the first keys have the most work.
     if tiling.key_major:
         rank = schedule.tiles - 1 - rank

@@ -1,16 +1,18 @@
 """The launches of the sm90 attention kernels."""
 
+import math
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from triton.experimental.gluon.language import NVMMASharedLayout
 
-from jaxattn.configs.attention.hopper import HopperAttention, HopperAttentionGrad, block_k, dq_tiling, parts
+from jaxattn.configs.attention.hopper import BLOCK_Q, HopperAttention, HopperAttentionGrad, block_k, dq_tiling, parts
 from jaxattn.kernels.attention.hopper import backward as backward_kernel
-from jaxattn.kernels.attention.hopper import dq as dq_kernel
-from jaxattn.kernels.attention.hopper import forward as forward_kernel
-from jaxattn.kernels.attention.hopper import matrices
+from jaxattn.kernels.attention.hopper import matrices, query_major
+from jaxattn.kernels.attention.hopper.dq import attention_dq_sm90
+from jaxattn.kernels.attention.hopper.forward import Manner, attention_forward_sm90
 from jaxattn.kernels.attention.hopper.key_major import Inputs
 from jaxattn.kernels.attention.hopper.wide_backward import attention_dkdv_wide_sm90
 from jaxattn.kernels.attention.portable.statistics import Statistics
@@ -24,18 +26,14 @@ ROWS = matrices.ROWS.value
 
 
 def forward(layout: Layout, config: HopperAttention, out: Output, lse: Output) -> list[jax.Array]:
-    stages = config.q_stages, config.kv_stages, config.kv_stages
+    tiling = Tiling(BLOCK_Q, config.block_k, key_major=False, never_empty=True)
     return _persistent(
-        forward_kernel.attention_forward_sm90,
-        layout,
-        Tiling(config.block_q, config.block_k, key_major=False, never_empty=True),
-        config.splits,
-        config.dynamic,
-        **_query_major_inputs(layout, config.block_k),
-        out=Operand(_descriptors(out, ROWS, parts(out.shape[-1])), None) if config.staged_output else out,
+        *(attention_forward_sm90, layout, tiling, config.splits, config.dynamic),
+        inputs=_query_major_inputs(layout, tiling, config.staged_bias),
+        out=out,
         lse=lse,
-        plan=forward_kernel.Plan(*stages, config.q_in_registers, config.take_turns, config.pin),
-        STAGED=config.staged_output,
+        depths=query_major.Depths(config.q_stages, config.kv_stages, config.kv_stages),
+        manner=Manner(config.take_turns, config.lazy_softmax),
     )[:2]
 
 
@@ -44,15 +42,18 @@ def backward(
 ) -> tuple[jax.Array, jax.Array, jax.Array, Statistics]:
     operands, problem = layout.operands, layout.problem
     qk_parts, value_parts = config.widths(problem)
-    stats, dq_sums = statistics(layout, residuals, 2 * ROWS, qk_parts[0] * config.fuse_dq)
+    stats, dq_sums = statistics(layout, residuals, BLOCK_Q, qk_parts[0] * config.fuse_dq)
     keys, unswizzled = block_k(problem), NVMMASharedLayout(0, 32, rank=2)
     inputs = Inputs(
         _tiled(layout, operands.q, operands.q_length, config.block_q, qk_parts),
         _tiled(layout, operands.k, operands.kv_length, keys, qk_parts),
         _tiled(layout, operands.v, operands.kv_length, keys, value_parts),
         _tiled(layout, residuals.d_out, operands.q_length, config.block_q, value_parts),
+        _bias(layout, config.staged_bias, config.block_q, keys),
         Descriptor(stats.data, stats.data.shape, (int(stats.rows), 1), (1, config.block_q), unswizzled),
     )
+    if not config.share_heads:
+        dk, dv = (replace(x, shape=(*x.shape[:2], problem.q_heads, x.shape[3])) for x in (dk, dv))
     arguments: dict[str, Any] = {"inputs": inputs, "dk": dk, "dv": dv}
     kernel = attention_dkdv_wide_sm90
     if problem.widest <= 128:
@@ -60,8 +61,10 @@ def backward(
     if config.fuse_dq:
         strides, plain = (dq_sums.shape[1] * 256, 256, 1), NVMMASharedLayout(0, 32, rank=3)
         arguments["dq_sums"] = Descriptor(Updated(dq_sums), dq_sums.shape, strides, (1, 16, 256), plain)
-    tiling = Tiling(keys, config.block_q, key_major=True, never_empty=True)
-    plan = backward_kernel.Plan(config.kv_stages, config.stages, config.variant)
+    tiling = Tiling(
+        keys, config.block_q, key_major=True, never_empty=True, sharing=problem.group if config.share_heads else 1
+    )
+    plan = backward_kernel.Plan(config.kv_stages, config.stages)
     d_k, d_v, *rest = _persistent(kernel, layout, tiling, config.splits, config.dynamic, plan=plan, **arguments)
 
     scaled = "scale" not in layout.options.wanted
@@ -77,14 +80,15 @@ def backward(
             WIDTH=qk_parts[0],
         )
     else:
-        step, *stages = dq_tiling(problem)
+        step, *depths = dq_tiling(problem)
+        tiling = Tiling(BLOCK_Q, step, key_major=False, never_empty=True)
         d_q, *_ = _persistent(
-            *(dq_kernel.attention_dq_sm90, layout, Tiling(2 * ROWS, step, False, never_empty=False), 1, config.dynamic),
-            **_query_major_inputs(layout, step),
-            d_out=_tiled(layout, residuals.d_out, operands.q_length, ROWS, parts(problem.value_dim)),
+            *(attention_dq_sm90, layout, tiling, 1, config.dynamic),
+            inputs=_query_major_inputs(layout, tiling, config.staged_bias, residuals.d_out),
             statistics=stats,
             dq=dq,
-            plan=dq_kernel.Plan(*stages, scaled),
+            depths=query_major.Depths(*depths),
+            SCALED=scaled,
         )
     return d_q, d_k, d_v, stats
 
@@ -93,8 +97,9 @@ def _persistent(
     kernel: Any, layout: Layout, tiling: Tiling, splits: int, dynamic: bool, /, **arguments: Any
 ) -> list[jax.Array]:
     schedule = layout.schedule(tiling, splits)
+    warps = 4 if tiling.key_major else 8  # Of the first role. The others are added to it.
     return launch(
-        *(kernel, min(schedule.total, layout.arch.units), layout.arch, {"num_warps": 4}),
+        *(kernel, min(schedule.total, layout.arch.units), layout.arch, {"num_warps": warps}),
         scene=layout.scene,
         schedule=schedule,
         counter=Output((1,), jnp.int32, zeroed=True) if dynamic else None,
@@ -104,13 +109,23 @@ def _persistent(
     )
 
 
-def _query_major_inputs(layout: Layout, step: int) -> dict[str, Operand]:
+def _query_major_inputs(layout: Layout, tiling: Tiling, staged_bias: bool, *more: jax.Array) -> query_major.Inputs:
     q, k, v, q_length, kv_length = layout.operands[:5]
-    return {
-        "q": _tiled(layout, q, q_length, ROWS, parts(q.shape[-1])),
-        "k": _tiled(layout, k, kv_length, step, parts(k.shape[-1])),
-        "v": _tiled(layout, v, kv_length, step, parts(v.shape[-1])),
-    }
+    return query_major.Inputs(
+        tuple(_tiled(layout, x, q_length, tiling.own, parts(x.shape[-1])) for x in (q, *more)),
+        _tiled(layout, k, kv_length, tiling.step, parts(k.shape[-1])),
+        _tiled(layout, v, kv_length, tiling.step, parts(v.shape[-1])),
+        _bias(layout, staged_bias, tiling.own, tiling.step),
+    )
+
+
+def _bias(layout: Layout, staged: bool, queries: int, keys: int) -> Operand:
+    if not staged:
+        return Operand((), None)
+    data, examples = layout.operand(layout.operands.bias)
+    strides = tuple(math.prod(data.shape[axis + 1 :]) for axis in range(4))
+    descriptor = Descriptor(data, data.shape, strides, (1, 1, queries, keys), matrices.shared_layout(keys, 4))
+    return Operand((descriptor,), examples)
 
 
 def _tiled(layout: Layout, x: jax.Array, lengths: jax.Array | None, rows: int, widths: tuple[int, ...]) -> Operand:

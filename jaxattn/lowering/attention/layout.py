@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.attention.problem import AttentionProblem
-from jaxattn.kernels.attention.records import Dropout, Operand, Plane, Scene, Schedule, Spec, Tiling
+from jaxattn.kernels.attention.records import TOKEN_PADDING, Dropout, Operand, Plane, Scene, Schedule, Spec, Tiling
 from jaxattn.lowering.attention import visits
 from jaxattn.lowering.attention.operands import Operands, Options, setting
 from jaxattn.lowering.batch import example_table, flat, per_example
@@ -16,6 +16,8 @@ from jaxattn.lowering.launch import Output, Stride
 
 L2_BYTES = 24 * 2**20
 """For the operands of the heads that are worked on together."""
+
+_PER_TOKEN = ("first_key", "last_key", "positions", "q_segments", "kv_segments", "dropout_rows", "dropout_columns")
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,11 @@ class Layout:
 
     def small(self, name: str) -> Any:
         value = setting(name, self.operands, self.options)
-        return per_example(value, self.batch) if isinstance(value, jax.Array) else value
+        if not isinstance(value, jax.Array):
+            return value
+        if name in _PER_TOKEN:
+            value = jnp.pad(value, [(0, 0)] * (value.ndim - 1) + [(0, -value.shape[-1] % TOKEN_PADDING)])
+        return per_example(value, self.batch)
 
     def operand(self, x: jax.Array) -> Operand:
         return Operand(flat(x, self.batch), example_table(x.shape, self.batch))
@@ -79,19 +85,17 @@ class Layout:
 
     def schedule(self, tiling: Tiling, splits: int = 1) -> Schedule:
         problem = self.problem
-        group = problem.q_heads // problem.kv_heads
         row_bytes = (problem.head_dim + problem.value_dim) * problem.itemsize
+        size, heads = problem.q_size, splits * problem.examples * problem.q_heads // tiling.sharing
+        together = L2_BYTES // (problem.kv_size * row_bytes) * problem.group
         if tiling.key_major:
-            size, total = problem.kv_size, problem.key_tiles(tiling.own)
-            together = L2_BYTES // (problem.q_size * group * 2 * row_bytes)
-        else:
-            size, total = problem.q_size, problem.query_tiles(tiling.own)
-            together = L2_BYTES // (problem.kv_size * row_bytes) * group
+            size, together = problem.kv_size, L2_BYTES // (problem.q_size * tiling.sharing * 2 * row_bytes)
         tiles = -(-size // tiling.own)
-        # With fewer than two tiles a unit in the last group, its heaviest would finish long after the rest.
-        together = max(together, -(-2 * self.arch.units // tiles)) if problem.uneven else 1
+        # With too few tiles in the last group, its heaviest would finish long after the rest.
+        enough = self.arch.units * (1 if tiling.key_major else 2)
+        together = max(together, -(-enough // tiles)) if problem.uneven else 1
         listed = None
         if visits.needs_list(self.operands):
-            listed = self.plane(visits.visit_list(self.operands, self.options, *tiling[:3]))
+            listed = self.plane(visits.visit_list(self.operands, self.options, tiling))
         parts = splits if splits > 1 else None
-        return Schedule(total * splits, tiles, problem.examples, min(together, total * splits // tiles), parts, listed)
+        return Schedule(heads * tiles, heads, tiles, problem.examples, min(together, heads), parts, listed)

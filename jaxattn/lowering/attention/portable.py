@@ -1,5 +1,6 @@
 """The launches of the portable attention kernels."""
 
+import functools
 import math
 from typing import Any
 
@@ -34,9 +35,11 @@ def backward(
     shared = {"d_out": layout.operand(residuals.d_out), "statistics": stats}
     scaled = "scale" not in layout.options.wanted
     [d_q] = _walk(attention_dq, layout, config.dq, False, 1, config.waves_per_eu, dq=dq, SCALED=scaled, **shared)
-    d_k, d_v = _walk(
-        attention_dkdv, layout, config.dkdv, True, config.splits, config.waves_per_eu, dk=dk, dv=dv, **shared
-    )
+    walk = functools.partial(_walk, attention_dkdv, layout, config.dkdv, True, config.splits, config.waves_per_eu)
+    if config.separate_dv:
+        d_k, d_v = walk(dk=dk, dv=None, **shared) + walk(dk=None, dv=dv, **shared)
+    else:
+        d_k, d_v = walk(dk=dk, dv=dv, **shared)
     return d_q, d_k, d_v, stats
 
 
@@ -91,7 +94,7 @@ def bias_gradient(layout: Layout, d_out: jax.Array, stats: Statistics, shape: tu
 
 def _inputs(layout: Layout, loop: Loop, key_major: bool) -> dict[str, Any]:
     q, k, v = map(layout.operand, layout.operands[:3])
-    tiling = Tiling(loop.own, loop.step, key_major, never_empty=False)
+    tiling = Tiling(loop.own, loop.step, key_major, never_empty=False, sharing=layout.problem.group if key_major else 1)
     return {"q": q, "k": k, "v": v, "scene": layout.scene, "spec": layout.spec, "tiling": tiling}
 
 

@@ -116,8 +116,9 @@ class _Backward(Op):
             layout.output(operands.k, config.splits),
             layout.output(operands.v, config.splits),
         )
-        if config.splits > 1:
-            dk, dv = (x.reshape(config.splits, -1, *x.shape[1:]).sum(0) for x in (dk, dv))
+        # Sums over the parts of a split, and over query heads that had programs of their own.
+        parts = (config.splits, problem.examples, problem.kv_size, problem.kv_heads, -1)
+        dk, dv = (x.reshape(*parts, x.shape[-1]).sum((0, 4), dtype=jnp.float32) for x in (dk, dv))
         gradients = Gradients(dq, dk, dv)
         if "scale" in wanted:  # The kernels have left the scale out of dQ.
             dq = dq.reshape(results.q.shape)

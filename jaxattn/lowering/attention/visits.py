@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jaxattn.kernels.attention.records import Tiling
 from jaxattn.lowering.attention.operands import Operands, Options
 from jaxattn.lowering.attention.plain import key_range
 
@@ -30,17 +31,18 @@ def classify(operands: Operands, options: Options, block_q: int, block_k: int) -
         some, every = some & shared, every & same
     some, every = some[..., None, :, :], every[..., None, :, :]
     if operands.mask is not None:
-        by_rows = _blocks(operands.mask, block_q, axis=-2)
-        some &= _blocks(by_rows.any(-2), block_k).any(-1)
-        every &= _blocks(by_rows.all(-2), block_k).all(-1)
+        blocks = _blocks(_blocks(operands.mask.astype(jnp.int32), block_k), block_q, axis=-3)
+        # One pass over the mask gives both answers.
+        count = blocks.sum(-3).sum(-1)
+        some, every = some & (count > 0), every & (count == blocks.shape[-3] * blocks.shape[-1])
     return some, every
 
 
-def visit_list(operands: Operands, options: Options, own: int, step: int, key_major: bool) -> jax.Array:
-    """`[..., heads or 1, tiles, 2 + blocks]`: the number of edge blocks, of all visited blocks, and then those blocks."""
-    some, every = classify(operands, options, *((step, own) if key_major else (own, step)))
-    if key_major:  # One walk serves all the query heads of a KV head.
-        heads = min(some.shape[-3], operands.k.shape[-2])
+def visit_list(operands: Operands, options: Options, tiling: Tiling) -> jax.Array:
+    """`[..., heads or 1, tiles, 2 + blocks]`: how many edge blocks and blocks in all to visit, then those."""
+    some, every = classify(operands, options, *(tiling[1::-1] if tiling.key_major else tiling[:2]))
+    if tiling.key_major:  # One walk serves all the query heads that share a program.
+        heads = max(1, some.shape[-3] // tiling.sharing)
         some, every = (x.reshape(*x.shape[:-3], heads, -1, *x.shape[-2:]).mT for x in (some, every))
         some, every = some.any(-3), every.all(-3)
     kind = jnp.where(some, every.astype(jnp.int32), 2)

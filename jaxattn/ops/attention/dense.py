@@ -96,7 +96,7 @@ def flash_attention(
         offset = kv_length - q_length
         if left is not None or right is not None or alibi_slopes is not None:
             _refuse_ambiguous_offset(q_lengths is not None, kv_lengths is not None, shapes)
-    placement = {
+    placement: dict[str, Any] = {
         "lower": None if left is None else check.clamp(offset - left, -shapes.q_size, shapes.kv_size),
         "upper": None if right is None else check.clamp(offset + right, -shapes.q_size, shapes.kv_size),
         "offset": None if alibi_slopes is None else offset,

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxattn.configs.attention.problem import AttentionProblem
 from jaxattn.ops.attention.dense import flash_attention
 from jaxattn.ops.attention.varlen import flash_attention_varlen
 
@@ -48,6 +49,12 @@ class Case:
             return [np.diff(np.unique(row), prepend=0).tolist() for row in ends]
         return None
 
+    @property
+    def problem(self) -> AttentionProblem:
+        """Of a case that has no options."""
+        sizes = self.batch, self.q_len, self.kv_len, self.q_heads, self.kv_heads, self.head_dim, self.value_dim
+        return AttentionProblem(*sizes, jnp.dtype(self.dtype).itemsize, upper=0 if self.causal else None)
+
     def flops(self, backward: bool) -> float:
         """Of the visible pairs. The backward pass counts five products to the forward pass's two."""
         if self.documents:
@@ -62,7 +69,7 @@ class Case:
 
     def arrays(self) -> Arrays:
         """Random inputs, with `d_out` for the backward pass."""
-        shapes = {
+        shapes: dict[str, tuple[int, ...]] = {
             "q": (self.batch, self.q_len, self.q_heads, self.head_dim),
             "k": (self.batch, self.kv_len, self.kv_heads, self.head_dim),
             "v": (self.batch, self.kv_len, self.kv_heads, self.value_dim),

@@ -2,7 +2,7 @@
 
 import csv
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,20 @@ from jaxattn.tools.bench.timing import device_name
 type Row = dict[str, Any]
 
 
+def check_csv_path(path: Path | None) -> None:
+    if path is not None and not path.parent.is_dir():
+        raise typer.BadParameter(f"there is no folder {path.parent}", param_hint="--csv")
+
+
+def progress[T](items: Iterable[T], label: str, total: int) -> Iterable[T]:
+    return track(items, label, total, console=Console(stderr=True), transient=True)
+
+
 def collect[Case](cases: Sequence[Case], run: Callable[[Case], Row], csv_path: Path | None) -> list[Row]:
     """Every row must have the same keys. Each is saved as it comes, so an interrupted run keeps what it measured."""
-    if csv_path is not None and not csv_path.parent.is_dir():
-        raise typer.BadParameter(f"there is no folder {csv_path.parent}", param_hint="--csv")
+    check_csv_path(csv_path)
     rows: list[Row] = []
-    for case in track(cases, "Measuring", console=Console(stderr=True), transient=True):
+    for case in progress(cases, "Measuring", len(cases)):
         rows.append(run(case))
         if csv_path is not None:
             with csv_path.open("w", newline="", encoding="utf-8") as file:

@@ -32,10 +32,10 @@ def device_name() -> str:
     return str(jax.local_devices()[0].device_kind)
 
 
-def measure(function: Callable[..., Any], *inputs: Sequence[Any]) -> Timing:
+def measure(function: Callable[..., Any], *inputs: Sequence[Any], runs: int = RUNS) -> Timing:
     """Times a jitted or compiled `function`. Calls rotate through `inputs`: give several to keep them out of L2."""
     jax.block_until_ready(function(*inputs[0]))
-    calls = [inputs[run % len(inputs)] for run in range(1, 1 + max(RUNS, len(inputs)))]
+    calls = [inputs[run % len(inputs)] for run in range(1, 1 + max(runs, len(inputs)))]
     start = time.perf_counter()
     for arguments in calls:
         result = function(*arguments)

@@ -4,7 +4,7 @@ dQ needs both groups' dS. Each group multiplies half of the *previous* turn's, s
 exponentials run beside the other's MMAs. The copy engine adds the 64 x 64 pieces up in fp32, in no fixed order.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -12,16 +12,44 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
+from jaxattn.kernels.attention.hopper.feed import follow
 from jaxattn.kernels.attention.hopper.key_major import (
-    Inputs, Queues, block_weights, load, make_queues, per_query, place_of, store_dk, store_dv, turns,
+    Inputs,
+    Queues,
+    block_weights,
+    load,
+    make_queues,
+    per_query,
+    place_of,
+    store_dk,
+    store_dv,
+    turns,
 )  # fmt: skip
 from jaxattn.kernels.attention.hopper.matrices import (
-    ROWS, as_operand, block_at, finish_outer, product_layout, row_numbers, shared_layout, start_inner, start_outer, zeros,
+    ROWS,
+    as_operand,
+    block_at,
+    finish_outer,
+    product_layout,
+    row_numbers,
+    shared_layout,
+    start_inner,
+    start_outer,
+    zeros,
 )  # fmt: skip
 from jaxattn.kernels.attention.hopper.pipeline import (
-    WARPGROUP, Ring, await_free, await_full, make_ring, next_tile, publish, release, resident, stage, stages,
+    WARPGROUP,
+    Ring,
+    await_free,
+    await_full,
+    make_ring,
+    publish,
+    release,
+    resident,
+    stage,
+    stages,
 )  # fmt: skip
-from jaxattn.kernels.attention.portable.rows import head_start, padded, store_rows
+from jaxattn.kernels.attention.portable.rows import head_start, store_rows
 from jaxattn.kernels.attention.portable.statistics import row_block
 from jaxattn.kernels.attention.records import Scene, Schedule
 from jaxattn.kernels.attention.scores import dropped
@@ -32,7 +60,6 @@ from jaxattn.kernels.attention.tiles import locate, of_example
 class Plan(NamedTuple):
     own_stages: int
     stages: int
-    variant: int
 
 
 class Exchange(NamedTuple):
@@ -42,14 +69,19 @@ class Exchange(NamedTuple):
     ring: Ring
     staging: gl.shared_memory_descriptor
     sums: tma.tensor_descriptor
-    """Over `[examples * q_heads, pieces * 16, 256]`. A piece is stored as the threads hold it: see `attention_dq_cast`."""
+    """Over `[examples * q_heads, pieces * 16, 256]`. A piece lies as the threads hold it: see `attention_dq_cast`."""
 
 
 class Results(NamedTuple):
     dk: gl.tensor
     dv: gl.tensor
-    exchange: Exchange
+    exchange: Any
     """None if dQ is left to another kernel."""
+
+
+@gluon.jit
+def _half(buffers: gl.tuple, n: gl.tensor, HALF: gl.constexpr) -> list:
+    return [part.slice(HALF * ROWS, ROWS) for part in stages(buffers, n)]
 
 
 @gluon.jit
@@ -80,54 +112,59 @@ def _accumulate(
     queues: Queues, results: Results, scene: Scene, schedule: Schedule,
     spec: gl.constexpr, tiling: gl.constexpr, plan: gl.constexpr, GROUP: gl.constexpr,
 ) -> None:  # fmt: skip
+    HALVES: gl.constexpr = tiling.step // ROWS
     exchange = results.exchange
-    index, done, n = gl.program_id(0), 0, 0
-    while index < schedule.total:
-        tile, walk = locate(index, scene, schedule, spec, tiling)
-        rows = row_numbers(tile.start + GROUP * ROWS, tiling.step)
+    dealt, done, n = follow(queues.feed, 0), 0, 0
+    while dealt[0] >= 0:
+        tile, walk = locate(dealt, scene, schedule, spec, tiling)
+        rows = row_numbers(tile.start + GROUP * ROWS, ROWS)
         dk_acc, dv_acc = zeros(queues.k), zeros(queues.v)
-        first, stop = turns(walk, spec)
+        first, stop = turns(walk, tiling)
         last_sequence, last_start = 0, 0
         await_full(queues.own_ring, done)
         for turn in range(first, stop):
             all_keys = resident(queues.k, done, n)
             k = [part.slice(GROUP * ROWS, ROWS) for part in all_keys]
             v = [part.slice(GROUP * ROWS, ROWS) for part in resident(queues.v, done, n)]
-            q, d_out = stages(queues.q, n), stages(queues.d_out, n)
             await_full(queues.ring, n)
-            qk = start_inner(k, q)
-            dp = start_inner(v, d_out)
+            qk = start_inner(k, _half(queues.q, n, 0))
+            dp = start_inner(v, _half(queues.d_out, n, 0))
             head, start, edge = place_of(turn, tile, walk, spec, tiling)
-            block = block_at(head, rows, start, tiling)
-            qk = warpgroup_mma_wait(len(v), deps=[qk])
-            p, slope = block_weights(qk, per_query(queues.shift, n), edge, scene, tile, block, spec, tiling)
-            if plan.variant & 1 == 0:
-                await_full(
-                    queues.ring, n
-                )  # Long since true: its branch keeps ptxas from waiting before the exponentials.
-            dp = warpgroup_mma_wait(0, deps=[dp])
-            ds = score_gradient(p * slope, dp, per_query(queues.delta, n), scene, tile, block, spec)
-            ds = ds.to(q[0].dtype)
-            kept, ds_operand = as_operand(dropped(p, scene, tile, block, spec), d_out), as_operand(ds, q)
-            if exchange is not None and plan.variant & 2 != 0:
-                await_full(exchange.ring, n - 1, turn > first)
-                dq = _start_dq(exchange, all_keys[0], n - 1, GROUP)
-            dv_started = start_outer(dv_acc, kept, d_out)
-            if exchange is not None and plan.variant & 2 == 0:
-                # On a tile's first turn there is no dS yet: this multiplies stale data, which goes unread.
-                await_full(exchange.ring, n - 1, turn > first)
-                dq = _start_dq(exchange, all_keys[0], n - 1, GROUP)
-            dk_started = start_outer(dk_acc, ds_operand, q)
+            # A turn of 128 queries goes in two halves, each one's exponentials beside the other's MMAs.
+            halves, lefts = (), ()
+            for half in gl.static_range(HALVES):
+                q, d_out = _half(queues.q, n, half), _half(queues.d_out, n, half)
+                block = block_at(head, rows, start + half * ROWS, tiling)
+                if half + 1 < HALVES:
+                    next_qk = start_inner(k, _half(queues.q, n, half + 1))
+                s = warpgroup_mma_wait(len(v) + (2 if half else HALVES - 1), deps=[qk])
+                p, slope = block_weights(s, queues, n, edge, scene, tile, block, spec, tiling, GROUP, half)
+                if half:
+                    dv_acc, dk_acc = finish_outer(dv_acc, lefts[0], 0), finish_outer(dk_acc, lefts[1], 0)
+                ds = warpgroup_mma_wait(HALVES - 1 - half, deps=[dp])
+                ds = score_gradient(p * slope, ds, per_query(queues.delta, n, half), scene, tile, block, spec)
+                ds = ds.to(q[0].dtype)
+                lefts = as_operand(dropped(p, scene, tile, block, spec), d_out), as_operand(ds, q)
+                if half + 1 < HALVES:
+                    qk, dp = next_qk, start_inner(v, _half(queues.d_out, n, half + 1))
+                dv_acc = start_outer(dv_acc, lefts[0], d_out)
+                if exchange is not None and half + 1 == HALVES:
+                    # On a tile's first turn there is no dS yet: this multiplies stale data, which goes unread.
+                    await_full(exchange.ring, n - 1, turn > first)
+                    dq = _start_dq(exchange, all_keys[0], n - 1, GROUP)
+                dk_acc = start_outer(dk_acc, lefts[1], q)
+                halves += (ds,)
             if exchange is not None:
                 await_free(exchange.ring, n)
-                stage(exchange.ds, n).slice(GROUP * ROWS, ROWS).store(ds)
+                for half in gl.static_range(HALVES):
+                    stage(exchange.ds, n).slice(GROUP * ROWS, ROWS).slice(half * ROWS, ROWS, dim=1).store(halves[half])
                 fence_async_shared()
                 publish(exchange.ring, n)
-                dq = warpgroup_mma_wait(2 if plan.variant & 2 else 1, deps=[dq])
+                dq = warpgroup_mma_wait(1, deps=[dq])
                 if turn > first:
                     _add_dq(dq, exchange, n - 1, last_sequence, last_start, GROUP)
                 last_sequence, last_start = tile.example * spec.q_heads + head, start
-            dv_acc, dk_acc = finish_outer(dv_started, kept, len(q)), finish_outer(dk_started, ds_operand, 0)
+            dv_acc, dk_acc = finish_outer(dv_acc, lefts[0], 0), finish_outer(dk_acc, lefts[1], 0)
             release(queues.ring, n)
             n += 1
         if exchange is not None:
@@ -136,10 +173,10 @@ def _accumulate(
         release(queues.own_ring, done)
         if exchange is not None:
             _add_dq(last_dq, exchange, n - 1, last_sequence, last_start, GROUP)
-        store_dv(dv_acc, results.dv, tile.start + GROUP * ROWS, scene, tile, walk, spec)
-        store_dk(dk_acc, results.dk, tile.start + GROUP * ROWS, scene, tile, walk, spec)
+        store_dv(dv_acc, results.dv, tile.start + GROUP * ROWS, scene, tile, walk, spec, tiling)
+        store_dk(dk_acc, results.dk, tile.start + GROUP * ROWS, scene, tile, walk, spec, tiling)
         done += 1
-        index = next_tile(queues.feed, done, False)
+        dealt = follow(queues.feed, done)
     if exchange is not None:
         tma.store_wait(0)
 

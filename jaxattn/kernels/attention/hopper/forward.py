@@ -1,186 +1,191 @@
-"""The forward pass. Each of two or three warpgroups takes 64 queries of a tile, and two more warps load for them."""
+"""The forward pass.
 
+Each round starts one block's q·k and the *previous* block's p·v, and does the softmax while the second is under way.
+The previous block may belong to the previous tile, so the pipeline stays full from one tile to the next.
+"""
+
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
 
+from jaxattn.kernels.attention.hopper.feed import follow
+from jaxattn.kernels.attention.hopper.lazy_softmax import lazy_advance
 from jaxattn.kernels.attention.hopper.matrices import (
-    ROWS, allocate, as_operand, as_rows, block_at, finish_outer, operand_layout, product_layout, row_numbers,
-    start_inner, start_outer, store, zeros,
+    as_operand,
+    as_rows,
+    block_at,
+    finish,
+    finish_outer,
+    product_layout,
+    row_numbers,
+    start_inner,
+    start_outer,
+    store,
+    zeros,
 )  # fmt: skip
-from jaxattn.kernels.attention.hopper.pipeline import await_full, last_or, next_tile, release, stages
-from jaxattn.kernels.attention.hopper.query_major import Queues, load, make_queues
+from jaxattn.kernels.attention.hopper.pipeline import await_full, release, stages
+from jaxattn.kernels.attention.hopper.query_major import Inputs, Queues, bias_of, load, make_queues
 from jaxattn.kernels.attention.portable.rows import head_start
-from jaxattn.kernels.attention.records import Operand, Scene, Schedule
+from jaxattn.kernels.attention.records import Scene, Schedule
 from jaxattn.kernels.attention.scores import dropped, hide, scores
-from jaxattn.kernels.attention.softmax import advance, conclude, within_length
+from jaxattn.kernels.attention.softmax import conclude, within_length
 from jaxattn.kernels.attention.tiles import Tile, Walk, block_start, locate
 
+# Warpgroup g waits for its turn at named barrier 12 + g. Triton's own have lower numbers.
+_GROUP = "{ .reg .u32 g; .reg .pred p; mov.u32 g, %tid.x; shr.u32 g, g, 7; "
+FIRST_TURN = gl.constexpr(_GROUP + "setp.eq.u32 p, g, 1; @p bar.arrive 12, 256; }")
+AWAIT_TURN = gl.constexpr(_GROUP + "add.u32 g, g, 12; bar.sync g, 256; }")
+PASS_TURN = gl.constexpr(_GROUP + "sub.u32 g, 13, g; bar.arrive g, 256; }")
 
-class Plan(NamedTuple):
-    q_stages: int
-    k_stages: int
-    v_stages: int
-    q_in_registers: bool
+
+class Manner(NamedTuple):
     take_turns: bool
-    pin: bool
+    lazy_softmax: bool
 
 
-class Results(NamedTuple):
-    out: gl.tensor
-    """A pointer, or an `Operand` of descriptors."""
-    staging: tuple
-    """Buffers that the copy engine stores from, or None."""
-    lse: gl.tensor
+class Work(NamedTuple):
+    """A tile, its walk, and its queries in shared memory."""
+
+    tile: Tile
+    walk: Walk
+    q: Sequence
 
 
-@gluon.constexpr_function
-def _named_barrier(verb: str, group: int) -> str:
-    return f"bar.{verb} {12 + group}, 256;"
+class Progress(NamedTuple):
+    """A tile's output so far, which lacks the latest block; that block's weights; and the softmax's state."""
 
-
-@gluon.jit
-def _start_tile(
-    queues: Queues, share: gl.tensor, n: gl.tensor, live: gl.tensor, tiling: gl.constexpr, plan: gl.constexpr
-) -> tuple:
-    """A tile's queries, and their first product under way. After the last tile it multiplies stale data, unread."""
-    await_full(queues.own_ring, share, live)
-    q = stages(queues.own[0], share)
-    if plan.q_in_registers:
-        q = [part.load(operand_layout(tiling.step)) for part in q]
-    await_full(queues.k_ring, n, live)
-    return q, start_inner(q, stages(queues.k, n))
+    acc: Sequence
+    p: gl.tensor
+    peak: gl.tensor
+    sums: gl.tensor
 
 
 @gluon.jit
-def _softmax(
-    qk: gl.tensor, peak: gl.tensor, rows: gl.tensor, step: gl.tensor, scene: Scene, tile: Tile, walk: Walk,
-    spec: gl.constexpr, tiling: gl.constexpr,
+def _work(
+    dealt: gl.tuple, queues: Queues, done: gl.tensor, scene: Scene, schedule: Schedule, spec: gl.constexpr,
+    tiling: gl.constexpr,
+) -> Work:  # fmt: skip
+    tile, walk = locate(dealt, scene, schedule, spec, tiling)
+    return Work(tile, walk, stages(queues.own[0], done))
+
+
+@gluon.jit
+def _thread_sums(p: gl.tensor) -> gl.tensor:
+    """Four threads hold a row. Each keeps a sum of its own, and they meet only at the end of a tile."""
+    return gl.sum(gl.sum(p.reshape([p.shape[0], p.shape[1] // 8, 4, 2]), 3), 1)
+
+
+@gluon.jit
+def _round(
+    so_far: Progress, work: Work, step: gl.tensor, queues: Queues, n: gl.tensor, scene: Scene, spec: gl.constexpr,
+    tiling: gl.constexpr, manner: gl.constexpr, FIRST: gl.constexpr,
 ) -> tuple:  # fmt: skip
-    """A block's weights, each thread's share of their row sums, the new maxima, and the decay."""
-    block = block_at(tile.head, rows, block_start(walk, step, tiling), tiling)
-    s, _slope = scores(qk, scene, tile, block, spec)
+    """Takes in block `n`. For a tile's `FIRST`, also returns the finished accumulator of the tile before."""
+    tile, walk = work.tile, work.walk
+    # A program's very first round has no previous block: its p·v multiplies stale data, which goes unread.
+    begun = n > 0 if FIRST else True
+    await_full(queues.k_ring, n)
+    if manner.take_turns:
+        gl.inline_asm(AWAIT_TURN)
+    qk = start_inner(work.q, stages(queues.k, n))
+    await_full(queues.v_ring, n - 1, begun)
+    pv = start_outer(so_far.acc, so_far.p, stages(queues.v, n - 1))
+    if manner.take_turns:
+        gl.inline_asm(PASS_TURN)
+
+    block = block_at(tile.head, row_numbers(tile.start, tiling.step), block_start(walk, step, tiling), tiling)
+    bias = bias_of(queues, n, scene, tile, block, tiling)
+    s, _slope = scores(finish(len(pv), deps=[qk]), bias, scene, tile, block, spec)
+    release(queues.k_ring, n)
     if step < walk.edges:
         s = hide(s, scene, tile, block, tiling)
-    p, peak, decay = advance(s, peak, tile, spec)
-    # Four threads hold a row. They add up their shares once, at the end of the tile.
-    sums = gl.sum(gl.sum(p.reshape([ROWS, tiling.step // 8, 4, 2]), 3), 1)
-    return dropped(p, scene, tile, block, spec), sums, peak, decay
+    peak = gl.full_like(so_far.peak, float("-inf")) if FIRST else so_far.peak
+    weights, peak, decay, moved = lazy_advance(s, peak, tile, spec, manner.lazy_softmax, FIRST)
+    sums = _thread_sums(weights)
+    weights = dropped(weights, scene, tile, block, spec)
+
+    # Long since true. Its branch keeps ptxas from waiting for p·v ahead of the exponentials.
+    await_full(queues.v_ring, n - 1, begun)
+    acc = finish_outer(pv, so_far.p, 0)
+    if begun:
+        release(queues.v_ring, n - 1)
+    p = as_operand(weights, queues.v)
+    if FIRST:
+        result = Progress(zeros(queues.v), p, peak, sums), acc
+    else:
+        earlier = so_far.sums
+        if moved:
+            earlier *= as_rows(decay, earlier)[:, None]
+            acc = [part * as_rows(decay, part)[:, None] for part in acc]
+        result = Progress(acc, p, peak, earlier + sums)
+    return result
 
 
 @gluon.jit
 def _write(
-    acc: gl.tuple, results: Results, scene: Scene, tile: Tile, walk: Walk, spec: gl.constexpr, GROUP: gl.constexpr
-) -> None:
-    start = tile.start + GROUP * ROWS
-    if results.staging is None:
-        head = head_start(results.out, walk.slot, scene.q_size, tile.head, spec.q_heads, spec.value_dim)
-        store(acc, head, start, scene.q_size, spec.q_heads, spec.value_dim)
-    else:
-        staging = results.staging[0].index(GROUP)
-        tma.store_wait(0)
-        staging.store(acc[0].to(staging.dtype))
-        fence_async_shared()
-        tma.async_store(results.out.data[0], [walk.slot, tile.head, start, 0], staging)
+    acc: gl.tuple, so_far: Progress, work: Work, results: gl.tuple, scene: Scene, spec: gl.constexpr,
+    tiling: gl.constexpr,
+) -> None:  # fmt: skip
+    out, lse = results
+    tile, rows = work.tile, row_numbers(work.tile.start, tiling.step)
+    total = gl.convert_layout(gl.sum(so_far.sums, 1), rows.type.layout)
+    factor = conclude(so_far.peak, total, rows, lse, scene, tile, work.walk, spec)
+    acc = [part * as_rows(factor, part)[:, None] for part in acc]
+    acc = [within_length(part, as_rows(rows, part), tile.own_length, scene) for part in acc]
+    head = head_start(out, work.walk.slot, scene.q_size, tile.head, spec.q_heads, spec.value_dim)
+    store(acc, head, tile.start, scene.q_size, spec.q_heads, spec.value_dim)
 
 
 @gluon.jit
 def _attend(
-    queues: Queues, results: Results, scene: Scene, schedule: Schedule, spec: gl.constexpr, tiling: gl.constexpr,
-    plan: gl.constexpr, GROUP: gl.constexpr,
+    queues: Queues, results: gl.tuple, scene: Scene, schedule: Schedule, spec: gl.constexpr, tiling: gl.constexpr,
+    manner: gl.constexpr,
 ) -> None:  # fmt: skip
-    GROUPS: gl.constexpr = tiling.own // ROWS
-    if plan.take_turns and GROUP == GROUPS - 1:
-        gl.inline_asm(_named_barrier("arrive", 0))
-    index, done, n = gl.program_id(0), 0, 0
-    tile, walk = locate(index, scene, schedule, spec, tiling)
-    q, started = _start_tile(queues, done + GROUP, n, True, tiling, plan)
-    qk = warpgroup_mma_wait(0, deps=[started])
-    while index < schedule.total:
-        release(queues.k_ring, n)
-        if plan.q_in_registers:
-            release(queues.own_ring, done * GROUPS + GROUP)
-        rows = row_numbers(tile.start + GROUP * ROWS, tiling.step)
-        peak = gl.full([ROWS], float("-inf"), gl.float32, rows.type.layout)
-        weights, sums, peak, decay = _softmax(qk, peak, rows, walk.first, scene, tile, walk, spec, tiling)
-        p = as_operand(weights, queues.v)
-        acc = zeros(queues.v)
-        for step in range(walk.first + 1, walk.stop):
-            # The softmax of this block runs while the tensor cores multiply the last block's weights by V.
-            await_full(queues.k_ring, n + 1)
-            if plan.take_turns:
-                gl.inline_asm(_named_barrier("sync", GROUP))
-            started = start_inner(q, stages(queues.k, n + 1))
-            await_full(queues.v_ring, n)
-            pv = start_outer(acc, p, stages(queues.v, n))
-            if plan.take_turns:
-                gl.inline_asm(_named_barrier("arrive", (GROUP + 1) % GROUPS))
-            qk = warpgroup_mma_wait(len(pv), deps=[started])
-            release(queues.k_ring, n + 1)
-            weights, more, peak, decay = _softmax(qk, peak, rows, step, scene, tile, walk, spec, tiling)
-            sums = sums * as_rows(decay, sums)[:, None] + more
-            if plan.pin:
-                await_full(queues.v_ring, n)
-            acc = finish_outer(pv, p, 0)
-            release(queues.v_ring, n)
-            p = as_operand(weights, queues.v)
-            acc = [part * as_rows(decay, part)[:, None] for part in acc]
-            n += 1
-        if not plan.q_in_registers:
-            release(queues.own_ring, done * GROUPS + GROUP)
+    dealt, done, n = follow(queues.feed, 0), 0, 0
+    work = _work(dealt, queues, done, scene, schedule, spec, tiling)
+    nothing = gl.zeros([tiling.own, tiling.step], gl.float32, product_layout(tiling.step))
+    # Known zeros would be carried round the loop as single halves, and repacking those serialises the MMAs.
+    p = as_operand(nothing, queues.v)
+    p = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [p], p.dtype, is_pure=False, pack=2)
+    peak = gl.zeros([tiling.own], gl.float32, gl.SliceLayout(1, nothing.type.layout))
+    so_far = Progress(zeros(queues.v), p, peak, _thread_sums(nothing))
+    if manner.take_turns:
+        gl.inline_asm(FIRST_TURN)
 
-        # The next tile's first product runs while this tile is written out.
-        await_full(queues.v_ring, n)
-        pv = start_outer(acc, p, stages(queues.v, n))
-        done += 1
-        index = next_tile(queues.feed, done, False)
-        total = gl.convert_layout(gl.sum(sums, 1), rows.type.layout)
-        factor = conclude(peak, total, rows, results.lse, scene, tile, walk, spec)
-        acc = finish_outer(pv, p, 0)
-        release(queues.v_ring, n)
+    while dealt[0] >= 0:
+        last_work, last = work, so_far
+        work = _work(dealt, queues, done, scene, schedule, spec, tiling)
+        await_full(queues.own_ring, done)
+        so_far, finished = _round(last, work, work.walk.first, queues, n, scene, spec, tiling, manner, True)
+        if n > 0:
+            _write(finished, last, last_work, results, scene, spec, tiling)
         n += 1
-        if plan.q_in_registers or plan.q_stages > 1:
-            q, started = _start_tile(queues, done * GROUPS + GROUP, n, index < schedule.total, tiling, plan)
-        acc = [part * as_rows(factor, part)[:, None] for part in acc]
-        acc = [within_length(part, as_rows(rows, part), tile.own_length, scene) for part in acc]
-        _write(acc, results, scene, tile, walk, spec, GROUP)
-        tile, walk = locate(last_or(index, schedule), scene, schedule, spec, tiling)
-        if not plan.q_in_registers and plan.q_stages == 1:  # The queries have only now begun to load.
-            q, started = _start_tile(queues, done * GROUPS + GROUP, n, index < schedule.total, tiling, plan)
-        qk = warpgroup_mma_wait(0, deps=[started])
-    if results.staging is not None:
-        tma.store_wait(0)
+        for step in range(work.walk.first + 1, work.walk.stop):
+            so_far = _round(so_far, work, step, queues, n, scene, spec, tiling, manner, False)
+            n += 1
+        release(queues.own_ring, done)
+        done += 1
+        dealt = follow(queues.feed, done)
+
+    await_full(queues.v_ring, n - 1)
+    acc = finish_outer(start_outer(so_far.acc, so_far.p, stages(queues.v, n - 1)), so_far.p, 0)
+    _write(acc, so_far, work, results, scene, spec, tiling)
 
 
 @gluon.jit
 def attention_forward_sm90(
-    q: Operand, k: Operand, v: Operand, scene: Scene, schedule: Schedule, out: gl.tensor, lse: gl.tensor,
-    counter: gl.tensor, spec: gl.constexpr, tiling: gl.constexpr, plan: gl.constexpr, STAGED: gl.constexpr,
+    inputs: Inputs, scene: Scene, schedule: Schedule, out: gl.tensor, lse: gl.tensor, counter: gl.tensor,
+    spec: gl.constexpr, tiling: gl.constexpr, depths: gl.constexpr, manner: gl.constexpr,
 ) -> None:  # fmt: skip
-    queues = make_queues((q,), k, v, counter, tiling, plan)
-    results = Results(out, allocate(out, tiling.own // ROWS) if STAGED else None, lse)
-    if tiling.own == 2 * ROWS:
-        gl.warp_specialize(
-            [
-                (_attend, (queues, results, scene, schedule, spec, tiling, plan, 0)),
-                (_attend, (queues, results, scene, schedule, spec, tiling, plan, 1)),
-                (load, ((q,), k, queues, scene, schedule, spec, tiling)),
-                (load, ((), v, queues, scene, schedule, spec, tiling)),
-            ],
-            [4, 1, 1],
-            [232, 40, 40],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_attend, (queues, results, scene, schedule, spec, tiling, plan, 0)),
-                (_attend, (queues, results, scene, schedule, spec, tiling, plan, 1)),
-                (_attend, (queues, results, scene, schedule, spec, tiling, plan, 2)),
-                (load, ((q,), k, queues, scene, schedule, spec, tiling)),
-                (load, ((), v, queues, scene, schedule, spec, tiling)),
-            ],
-            [4, 4, 1, 1],
-            [160, 160, 32, 32],
-        )
+    queues = make_queues(inputs, counter, depths)
+    gl.warp_specialize(
+        [
+            (_attend, (queues, (out, lse), scene, schedule, spec, tiling, manner)),
+            (load, (inputs, queues, scene, schedule, spec, tiling, True)),
+            (load, (inputs, queues, scene, schedule, spec, tiling, False)),
+        ],
+        [1, 1],
+        [40, 40],
+    )

@@ -4,21 +4,21 @@ Scores are transposed, keys by queries, so that P and dS feed dV and dK straight
 the query heads of its KV head: each *turn* is one block of queries of one head.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from jaxattn.kernels.attention.hopper.matrices import allocate, copy, product_layout, size_of, store
-from jaxattn.kernels.attention.hopper.pipeline import (
-    WARPGROUP, Feed, Ring, make_feed, make_ring, next_tile, reserve, stage, stages,
-)  # fmt: skip
+from jaxattn.kernels.attention.hopper.feed import Feed, announce, draw, make_feed
+from jaxattn.kernels.attention.hopper.matrices import ROWS, allocate, copy, copy_bias, product_layout, size_of, store
+from jaxattn.kernels.attention.hopper.pipeline import WARPGROUP, Ring, make_ring, reserve, stage, stages
 from jaxattn.kernels.attention.portable.rows import head_start
 from jaxattn.kernels.attention.records import Operand, Scene, Schedule
-from jaxattn.kernels.attention.scores import Block, dropout_gain, hide, scores
+from jaxattn.kernels.attention.scores import Block, dropout_gain, hide, load_bias, scores
 from jaxattn.kernels.attention.softmax import weights
-from jaxattn.kernels.attention.tiles import Tile, Walk, block_start, locate
+from jaxattn.kernels.attention.tiles import Tile, Walk, block_start, deal, locate
 
 
 class Inputs(NamedTuple):
@@ -26,16 +26,18 @@ class Inputs(NamedTuple):
     k: Operand
     v: Operand
     d_out: Operand
+    bias: Operand
     statistics: tma.tensor_descriptor
     """Over `[examples * q_heads * 2, padded rows]`."""
 
 
 class Queues(NamedTuple):
-    k: tuple
-    v: tuple
+    k: Sequence
+    v: Sequence
     own_ring: Ring
-    q: tuple
-    d_out: tuple
+    q: Sequence
+    d_out: Sequence
+    bias: Sequence
     shift: gl.shared_memory_descriptor
     delta: gl.shared_memory_descriptor
     ring: Ring
@@ -53,6 +55,7 @@ def make_queues(
         make_ring(OWN_STAGES, 1, 2 * WARPGROUP),
         allocate(inputs.q, STAGES),
         allocate(inputs.d_out, STAGES),
+        allocate(inputs.bias, STAGES),
         gl.allocate_shared_memory(gl.float32, [STAGES, tiling.step], vector),
         gl.allocate_shared_memory(gl.float32, [STAGES, tiling.step], vector),
         make_ring(STAGES, 1, 2 * WARPGROUP),
@@ -61,29 +64,35 @@ def make_queues(
 
 
 @gluon.jit
-def turns(walk: Walk, spec: gl.constexpr) -> tuple:
-    return walk.first * (spec.q_heads // spec.kv_heads), walk.stop * (spec.q_heads // spec.kv_heads)
+def turns(walk: Walk, tiling: gl.constexpr) -> tuple:
+    return walk.first * tiling.sharing, walk.stop * tiling.sharing
 
 
 @gluon.jit
 def place_of(turn: gl.tensor, tile: Tile, walk: Walk, spec: gl.constexpr, tiling: gl.constexpr) -> tuple:
     """A turn's query head, its first query, and whether it needs a mask."""
-    GROUP: gl.constexpr = spec.q_heads // spec.kv_heads
-    step = (gl.cast(turn, gl.uint32) // GROUP).to(gl.int32)
-    return (tile.head - step) * GROUP + turn, block_start(walk, step, tiling), step < walk.edges
+    GROUP: gl.constexpr = tiling.sharing
+    # Head by head, so that programs which share queries pass over them at nearly the same time, and find them in L2.
+    member, step = 0, turn
+    if GROUP > 1:
+        member = (turn - walk.first * GROUP) // (walk.stop - walk.first)
+        step = turn - walk.first * (GROUP - 1) - member * (walk.stop - walk.first)
+    return tile.head * GROUP + member, block_start(walk, step, tiling), step < walk.edges
 
 
 @gluon.jit
 def load(
     inputs: Inputs, queues: Queues, scene: Scene, schedule: Schedule, spec: gl.constexpr, tiling: gl.constexpr
 ) -> None:
-    index, done, n = gl.program_id(0), 0, 0
-    while index < schedule.total:
-        tile, walk = locate(index, scene, schedule, spec, tiling)
-        first, stop = turns(walk, spec)
+    dealt, done, n = deal(gl.program_id(0), schedule), 0, 0
+    announce(queues.feed, done, dealt)
+    while dealt[0] >= 0:
+        tile, walk = locate(dealt, scene, schedule, spec, tiling)
+        first, stop = turns(walk, tiling)
         for turn in range(first, stop):
             head, start, _edge = place_of(turn, tile, walk, spec, tiling)
-            barrier = reserve(queues.ring, n, size_of(inputs.q, inputs.d_out) + 8 * tiling.step)
+            barrier = reserve(queues.ring, n, size_of(inputs.q, inputs.d_out, inputs.bias) + 8 * tiling.step)
+            copy_bias(inputs.bias, stages(queues.bias, n), barrier, scene, tile.example, head, start, tile.start)
             place = (tile.example, head, start, tile.other_length, scene.q_size)
             copy(inputs.q, stages(queues.q, n), barrier, *place)
             copy(inputs.d_out, stages(queues.d_out, n), barrier, *place)
@@ -93,40 +102,58 @@ def load(
             n += 1
             if turn == first:  # After the first queries, whose buffer comes free sooner.
                 barrier = reserve(queues.own_ring, done, size_of(inputs.k, inputs.v))
-                place = (tile.example, tile.head, tile.start, tile.own_length, scene.kv_size)
+                place = (
+                    tile.example,
+                    head // (spec.q_heads // spec.kv_heads),
+                    tile.start,
+                    tile.own_length,
+                    scene.kv_size,
+                )
                 copy(inputs.k, stages(queues.k, done), barrier, *place)
                 copy(inputs.v, stages(queues.v, done), barrier, *place)
         done += 1
-        index = next_tile(queues.feed, done, True)
+        dealt = draw(queues.feed, schedule, done)
+        announce(queues.feed, done, dealt)
 
 
 @gluon.jit
-def per_query(buffer: gl.shared_memory_descriptor, n: gl.tensor) -> gl.tensor:
-    return stage(buffer, n).load(gl.SliceLayout(0, product_layout(buffer.shape[1])))[None, :]
+def per_query(buffer: gl.shared_memory_descriptor, n: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
+    """A statistic for 64 of the turn's queries."""
+    return stage(buffer, n).slice(HALF * ROWS, ROWS).load(gl.SliceLayout(0, product_layout(ROWS)))[None, :]
 
 
 @gluon.jit
 def block_weights(
-    qk: gl.tensor, shift: gl.tensor, edge: gl.tensor, scene: Scene, tile: Tile, block: Block, spec: gl.constexpr,
-    tiling: gl.constexpr,
+    qk: gl.tensor, queues: Queues, n: gl.tensor, edge: gl.tensor, scene: Scene, tile: Tile, block: Block,
+    spec: gl.constexpr, tiling: gl.constexpr, GROUP: gl.constexpr, HALF: gl.constexpr,
 ) -> tuple:  # fmt: skip
-    s, slope = scores(qk, scene, tile, block, spec)
+    """For one warpgroup's 64 keys, and 64 of the turn's queries."""
+    if len(queues.bias) > 0:
+        staged = stage(queues.bias[0], n).slice(HALF * ROWS, ROWS).slice(GROUP * ROWS, ROWS, dim=1)
+        bias = staged.permute((1, 0)).load(qk.type.layout)
+    else:
+        bias = load_bias(scene, tile, block)
+    s, slope = scores(qk, bias, scene, tile, block, spec)
     if edge:
         s = hide(s, scene, tile, block, tiling)
-    return weights(s, shift, tile, spec), slope
+    return weights(s, per_query(queues.shift, n, HALF), tile, spec), slope
 
 
 @gluon.jit
 def store_dk(
-    acc: gl.tuple, dk: gl.tensor, start: gl.tensor, scene: Scene, tile: Tile, walk: Walk, spec: gl.constexpr
-) -> None:
-    head = head_start(dk, walk.slot, scene.kv_size, tile.head, spec.kv_heads, spec.head_dim)
-    store([part * tile.scale for part in acc], head, start, scene.kv_size, spec.kv_heads, spec.head_dim)
+    acc: gl.tuple, dk: gl.tensor, start: gl.tensor, scene: Scene, tile: Tile, walk: Walk, spec: gl.constexpr,
+    tiling: gl.constexpr,
+) -> None:  # fmt: skip
+    HEADS: gl.constexpr = spec.q_heads // tiling.sharing
+    head = head_start(dk, walk.slot, scene.kv_size, tile.head, HEADS, spec.head_dim)
+    store([part * tile.scale for part in acc], head, start, scene.kv_size, HEADS, spec.head_dim)
 
 
 @gluon.jit
 def store_dv(
-    acc: gl.tuple, dv: gl.tensor, start: gl.tensor, scene: Scene, tile: Tile, walk: Walk, spec: gl.constexpr
-) -> None:
-    head = head_start(dv, walk.slot, scene.kv_size, tile.head, spec.kv_heads, spec.value_dim)
-    store([dropout_gain(part, scene) for part in acc], head, start, scene.kv_size, spec.kv_heads, spec.value_dim)
+    acc: gl.tuple, dv: gl.tensor, start: gl.tensor, scene: Scene, tile: Tile, walk: Walk, spec: gl.constexpr,
+    tiling: gl.constexpr,
+) -> None:  # fmt: skip
+    HEADS: gl.constexpr = spec.q_heads // tiling.sharing
+    head = head_start(dv, walk.slot, scene.kv_size, tile.head, HEADS, spec.value_dim)
+    store([dropout_gain(part, scene) for part in acc], head, start, scene.kv_size, HEADS, spec.value_dim)

@@ -1,14 +1,16 @@
 """Moves and multiplies matrices whose width is a head dim.
 
-Gluon's shapes are powers of two, so such a matrix is a tuple of one or two *parts*: 192 columns are 128 and 64. The copy
-engine fills whatever lies past the head dim, or past a sequence's end, with zeros.
+Gluon's shapes are powers of two, so such a matrix is a tuple of one or two *parts*: 192 columns are 128 and 64. The
+copy engine fills whatever lies past the head dim, or past a sequence's end, with zeros.
 """
+
+from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
-from jaxattn.kernels.attention.records import Operand
+from jaxattn.kernels.attention.records import Operand, Scene
 from jaxattn.kernels.attention.scores import Block, block_of
 from jaxattn.kernels.attention.tiles import of_example
 
@@ -19,15 +21,15 @@ RAGGED_ROWS = gl.constexpr(2**30)
 """The height of a ragged descriptor: see `copy`."""
 
 
-@gluon.constexpr_function
-def product_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+@gluon.jit
+def product_layout(COLUMNS: gl.constexpr) -> gl.constexpr:
+    """Each of the role's warps holds 16 rows."""
+    return gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, COLUMNS, 16])
 
 
-@gluon.constexpr_function
-def operand_layout(columns: int) -> gl.DotOperandLayout:
-    """For the left operand of a product with so many columns."""
-    return gl.DotOperandLayout(0, product_layout(columns), 2)
+@gluon.jit
+def _blank(COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.zeros([16 * gl.num_warps(), COLUMNS], gl.float32, product_layout(COLUMNS))
 
 
 @gluon.constexpr_function
@@ -36,11 +38,12 @@ def shared_layout(columns: int, rank: int = 2) -> gl.NVMMASharedLayout:
 
 
 @gluon.constexpr_function
-def _sector_layout(columns: int) -> gl.DistributedLinearLayout:
+def _sector_layout(rows: int, columns: int) -> gl.DistributedLinearLayout:
     """A product's layout after one shuffle, which gives each row of four threads 32 adjacent bytes."""
     registers = [[0, 1], [0, 2], [8, 0]] + [[0, 1 << bit] for bit in range(4, columns.bit_length() - 1)]
     lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
-    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, columns])
+    warps = [[1 << bit, 0] for bit in range(4, rows.bit_length() - 1)]
+    return gl.DistributedLinearLayout(registers, lanes, warps, [], [rows, columns])
 
 
 @gluon.jit
@@ -50,7 +53,8 @@ def _allocate_part(descriptor: tma.tensor_descriptor, STAGES: gl.constexpr) -> g
 
 
 @gluon.jit
-def allocate(operand: Operand, STAGES: gl.constexpr) -> tuple:
+def allocate(operand: Operand, STAGES: gl.constexpr) -> list:
+    """Buffers `[STAGES, rows, columns]` for each part."""
     return [_allocate_part(descriptor, STAGES) for descriptor in operand.data]
 
 
@@ -81,16 +85,37 @@ def copy(
 
 
 @gluon.jit
-def zeros(buffers: gl.tuple) -> tuple:
+def copy_bias(
+    bias: Operand, buffers: gl.tuple, barrier: gl.shared_memory_descriptor, scene: Scene, example: gl.tensor,
+    head: gl.tensor, query: gl.tensor, key: gl.tensor,
+) -> None:  # fmt: skip
+    """`bias` is an operand of one part, or of none if the kernel reads the bias from global memory or has none."""
+    if len(buffers) > 0:
+        place = (of_example(bias.examples, example, example), head if scene.bias.heads is not None else 0, query, key)
+        tma.async_load(bias.data[0], place, barrier, buffers[0])
+
+
+@gluon.jit
+def zeros(buffers: gl.tuple) -> list:
     """An accumulator as wide as the matrices in `buffers`."""
-    return [gl.zeros([ROWS, part.shape[-1]], gl.float32, product_layout(part.shape[-1])) for part in buffers]
+    return [_blank(part.shape[-1]) for part in buffers]
+
+
+def finish(behind: int, deps: Any, _semantic: Any = None) -> Any:
+    """`warpgroup_mma_wait`, less the barrier that it puts between the warpgroups of a role. Rings guard our buffers."""
+    results = warpgroup_mma_wait(behind, deps=deps, _semantic=_semantic)
+    first = results[0] if isinstance(results, tuple) else results
+    first.handle.set_attr("warpGroupLocal", _semantic.builder.get_unit_attr())
+    return results
+
+
+setattr(finish, "__triton_builtin__", True)  # noqa: B010
 
 
 @gluon.jit
 def start_inner(a: gl.tuple, b: gl.tuple) -> gl.tensor:
     """Starts a · bᵀ, which takes one place in the MMA queue for each part."""
-    COLUMNS: gl.constexpr = b[0].shape[0]
-    product = gl.zeros([ROWS, COLUMNS], gl.float32, product_layout(COLUMNS))
+    product = _blank(b[0].shape[0])
     for part in gl.static_range(len(b)):
         product = warpgroup_mma(a[part], b[part].permute((1, 0)), product, use_acc=part > 0, is_async=True)
     return product
@@ -99,7 +124,8 @@ def start_inner(a: gl.tuple, b: gl.tuple) -> gl.tensor:
 @gluon.jit
 def as_operand(x: gl.tensor, parts: gl.tuple) -> gl.tensor:
     """`x`, rounded and laid out to multiply `parts`."""
-    return gl.convert_layout(x.to(parts[0].dtype), operand_layout(parts[0].shape[-1]), assert_trivial=True)
+    layout: gl.constexpr = gl.DotOperandLayout(0, product_layout(parts[0].shape[-1]), 2)
+    return gl.convert_layout(x.to(parts[0].dtype), layout, assert_trivial=True)
 
 
 @gluon.jit
@@ -114,7 +140,7 @@ def start_outer(acc: gl.tuple, a: gl.tensor, b: gl.tuple) -> tuple:
 @gluon.jit
 def finish_outer(started: gl.tuple, a: gl.tensor, BEHIND: gl.constexpr) -> tuple:
     """Waits until only `BEHIND` MMAs are left in the queue. `a` must stay in its registers until then."""
-    return warpgroup_mma_wait(BEHIND, deps=started + (a,))[: len(started)]
+    return finish(BEHIND, deps=started + (a,))[: len(started)]
 
 
 @gluon.jit
@@ -125,14 +151,13 @@ def as_rows(x: gl.tensor, part: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def row_numbers(start: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
-    return start + gl.arange(0, ROWS, gl.SliceLayout(1, product_layout(COLUMNS)))
+    return start + gl.arange(0, 16 * gl.num_warps(), gl.SliceLayout(1, product_layout(COLUMNS)))
 
 
 @gluon.jit
 def block_at(head: gl.tensor, rows: gl.tensor, start: gl.tensor, tiling: gl.constexpr) -> Block:
-    return block_of(
-        head, rows, start, gl.arange(0, tiling.step, gl.SliceLayout(0, product_layout(tiling.step))), tiling
-    )
+    COLUMNS: gl.constexpr = ROWS if tiling.key_major else tiling.step
+    return block_of(head, rows, start, gl.arange(0, COLUMNS, gl.SliceLayout(0, product_layout(COLUMNS))), tiling)
 
 
 @gluon.jit
@@ -144,7 +169,7 @@ def store(
     for part in gl.static_range(len(parts)):
         x = parts[part].to(head.dtype.element_ty)
         if x.dtype != gl.float32:
-            x = gl.convert_layout(x, _sector_layout(x.shape[1]))
-        rows = gl.arange(0, ROWS, gl.SliceLayout(1, x.type.layout))[:, None]
+            x = gl.convert_layout(x, _sector_layout(x.shape[0], x.shape[1]))
+        rows = gl.arange(0, x.shape[0], gl.SliceLayout(1, x.type.layout))[:, None]
         columns = part * parts[0].shape[1] + gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
         gl.store(head + rows * (HEADS * WIDTH) + columns, x, mask=(rows < size - start) & (columns < WIDTH))

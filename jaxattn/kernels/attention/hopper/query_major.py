@@ -1,79 +1,104 @@
 """The loading warps of the kernels that own queries: the forward pass, and dQ.
 
-Keys and values have a warp each, so that neither waits for a buffer of the other's.
+Keys and values have a warp each, so that neither waits for a buffer of the other's. The warpgroups that multiply, one
+for each 64 queries, are a single role: they run the same instructions, though not in step.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from jaxattn.kernels.attention.hopper.matrices import ROWS, allocate, copy, size_of
-from jaxattn.kernels.attention.hopper.pipeline import (
-    WARPGROUP,
-    Feed,
-    Ring,
-    make_feed,
-    make_ring,
-    next_tile,
-    reserve,
-    stages,
-)
+from jaxattn.kernels.attention.hopper.feed import Feed, announce, draw, follow, make_feed
+from jaxattn.kernels.attention.hopper.matrices import allocate, copy, copy_bias, product_layout, size_of
+from jaxattn.kernels.attention.hopper.pipeline import Ring, make_ring, reserve, stage, stages
 from jaxattn.kernels.attention.records import Operand, Scene, Schedule
-from jaxattn.kernels.attention.tiles import block_start, locate
+from jaxattn.kernels.attention.scores import Block, load_bias
+from jaxattn.kernels.attention.tiles import Tile, block_start, deal, locate
+
+
+class Depths(NamedTuple):
+    """The stages of each queue."""
+
+    own: int
+    k: int
+    v: int
+
+
+class Inputs(NamedTuple):
+    own: Sequence
+    """The operands that have the queries' rows."""
+    k: Operand
+    v: Operand
+    bias: Operand
 
 
 class Queues(NamedTuple):
-    own: tuple
-    """Buffers for each operand that has the queries' rows. An item is one warpgroup's share of a tile."""
+    own: Sequence
     own_ring: Ring
-    k: tuple
+    k: Sequence
+    bias: Sequence
+    """Travels with the keys."""
     k_ring: Ring
-    v: tuple
+    v: Sequence
     v_ring: Ring
     feed: Feed
 
 
 @gluon.jit
-def make_queues(
-    own: gl.tuple, k: Operand, v: Operand, counter: gl.tensor, tiling: gl.constexpr, plan: gl.constexpr
-) -> Queues:
-    GROUPS: gl.constexpr = tiling.own // ROWS
+def make_queues(inputs: Inputs, counter: gl.tensor, depths: gl.constexpr) -> Queues:
     return Queues(
-        [allocate(operand, GROUPS * plan.q_stages) for operand in own],
-        make_ring(GROUPS * plan.q_stages, 1, WARPGROUP),
-        allocate(k, plan.k_stages),
-        make_ring(plan.k_stages, 1, GROUPS * WARPGROUP),
-        allocate(v, plan.v_stages),
-        make_ring(plan.v_stages, 1, GROUPS * WARPGROUP),
-        make_feed(counter, GROUPS * WARPGROUP + 1),
+        [allocate(operand, depths.own) for operand in inputs.own],
+        make_ring(depths.own, 1, gl.num_warps()),
+        allocate(inputs.k, depths.k),
+        allocate(inputs.bias, depths.k),
+        make_ring(depths.k, 1, gl.num_warps()),
+        allocate(inputs.v, depths.v),
+        make_ring(depths.v, 1, gl.num_warps()),
+        make_feed(counter, gl.num_warps() + 1),
     )
 
 
 @gluon.jit
 def load(
-    own: gl.tuple, operand: Operand, queues: Queues, scene: Scene, schedule: Schedule, spec: gl.constexpr,
-    tiling: gl.constexpr,
+    inputs: Inputs, queues: Queues, scene: Scene, schedule: Schedule, spec: gl.constexpr, tiling: gl.constexpr,
+    KEYS: gl.constexpr,
 ) -> None:  # fmt: skip
-    """With `own` operands, loads those and the keys. With none, loads the values."""
-    GROUPS: gl.constexpr = tiling.own // ROWS
-    KEYS: gl.constexpr = len(own) > 0
-    buffers, ring = (queues.k, queues.k_ring) if KEYS else (queues.v, queues.v_ring)
-    index, done, n = gl.program_id(0), 0, 0
-    while index < schedule.total:
-        tile, walk = locate(index, scene, schedule, spec, tiling)
-        if KEYS:
-            for group in gl.static_range(GROUPS):
-                share, row = done * GROUPS + group, tile.start + group * ROWS
-                barrier = reserve(queues.own_ring, share, size_of(*own))
-                for i in gl.static_range(len(own)):
-                    parts = stages(queues.own[i], share)
-                    copy(own[i], parts, barrier, tile.example, tile.head, row, tile.own_length, scene.q_size)
+    """Loads the values; or, if `KEYS`, everything else."""
+    dealt, done, n = deal(gl.program_id(0), schedule) if KEYS else follow(queues.feed, 0), 0, 0
+    while dealt[0] >= 0:
+        tile, walk = locate(dealt, scene, schedule, spec, tiling)
         kv_head = tile.head // (spec.q_heads // spec.kv_heads)
+        if KEYS:
+            barrier = reserve(queues.own_ring, done, size_of(*inputs.own))
+            own_place = (tile.example, tile.head, tile.start, tile.own_length, scene.q_size)
+            for i in gl.static_range(len(inputs.own)):
+                copy(inputs.own[i], stages(queues.own[i], done), barrier, *own_place)
         for step in range(walk.first, walk.stop):
             start = block_start(walk, step, tiling)
-            barrier = reserve(ring, n, size_of(operand))
-            copy(operand, stages(buffers, n), barrier, tile.example, kv_head, start, tile.other_length, scene.kv_size)
+            place = (tile.example, kv_head, start, tile.other_length, scene.kv_size)
+            if KEYS:
+                full = reserve(queues.k_ring, n, size_of(inputs.k, inputs.bias))
+                copy(inputs.k, stages(queues.k, n), full, *place)
+                copy_bias(inputs.bias, stages(queues.bias, n), full, scene, tile.example, tile.head, tile.start, start)
+                if n == 0:  # Only now, so that no values get ahead of the first queries and keys.
+                    announce(queues.feed, done, dealt)
+            else:
+                copy(inputs.v, stages(queues.v, n), reserve(queues.v_ring, n, size_of(inputs.v)), *place)
             n += 1
         done += 1
-        index = next_tile(queues.feed, done, KEYS)
+        if KEYS:
+            dealt = draw(queues.feed, schedule, done)
+            announce(queues.feed, done, dealt)
+        else:
+            dealt = follow(queues.feed, done)
+
+
+@gluon.jit
+def bias_of(queues: Queues, n: gl.tensor, scene: Scene, tile: Tile, block: Block, tiling: gl.constexpr) -> gl.tensor:
+    if len(queues.bias) > 0:
+        bias = stage(queues.bias[0], n).load(product_layout(tiling.step))
+    else:
+        bias = load_bias(scene, tile, block)
+    return bias

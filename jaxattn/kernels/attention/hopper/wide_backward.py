@@ -7,14 +7,39 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
+from jaxattn.kernels.attention.hopper.feed import follow
 from jaxattn.kernels.attention.hopper.key_major import (
-    Inputs, Queues, block_weights, load, make_queues, per_query, place_of, store_dk, store_dv, turns,
+    Inputs,
+    Queues,
+    block_weights,
+    load,
+    make_queues,
+    per_query,
+    place_of,
+    store_dk,
+    store_dv,
+    turns,
 )  # fmt: skip
 from jaxattn.kernels.attention.hopper.matrices import (
-    as_operand, block_at, finish_outer, row_numbers, start_inner, start_outer, zeros,
+    as_operand,
+    block_at,
+    finish_outer,
+    row_numbers,
+    start_inner,
+    start_outer,
+    zeros,
 )  # fmt: skip
 from jaxattn.kernels.attention.hopper.pipeline import (
-    WARPGROUP, Ring, await_free, await_full, make_ring, next_tile, publish, release, resident, stage, stages,
+    WARPGROUP,
+    Ring,
+    await_free,
+    await_full,
+    make_ring,
+    publish,
+    release,
+    resident,
+    stage,
+    stages,
 )  # fmt: skip
 from jaxattn.kernels.attention.records import Scene, Schedule
 from jaxattn.kernels.attention.scores import dropped
@@ -29,12 +54,12 @@ def _accumulate(
 ) -> None:  # fmt: skip
     """Into `out`: dV if `VALUES`, else dK."""
     own, inner, outer = (queues.k, queues.q, queues.d_out) if VALUES else (queues.v, queues.d_out, queues.q)
-    index, done, n = gl.program_id(0), 0, 0
-    while index < schedule.total:
-        tile, walk = locate(index, scene, schedule, spec, tiling)
+    dealt, done, n = follow(queues.feed, 0), 0, 0
+    while dealt[0] >= 0:
+        tile, walk = locate(dealt, scene, schedule, spec, tiling)
         rows = row_numbers(tile.start, tiling.step)
         acc = zeros(outer)
-        first, stop = turns(walk, spec)
+        first, stop = turns(walk, tiling)
         await_full(queues.own_ring, done)
         for turn in range(first, stop):
             await_full(queues.ring, n)
@@ -42,15 +67,14 @@ def _accumulate(
             head, start, edge = place_of(turn, tile, walk, spec, tiling)
             block = block_at(head, rows, start, tiling)
             if VALUES:
-                shift = per_query(queues.shift, n)
                 qk = warpgroup_mma_wait(0, deps=[started])
-                p, slope = block_weights(qk, shift, edge, scene, tile, block, spec, tiling)
+                p, slope = block_weights(qk, queues, n, edge, scene, tile, block, spec, tiling, 0, 0)
                 await_free(ring, n)
                 stage(handed, n).store(p * slope)
                 publish(ring, n)
                 left = as_operand(dropped(p, scene, tile, block, spec), outer)
             else:
-                delta = per_query(queues.delta, n)
+                delta = per_query(queues.delta, n, 0)
                 dp = warpgroup_mma_wait(0, deps=[started])
                 await_full(ring, n)
                 p = stage(handed, n).load(dp.type.layout)
@@ -63,11 +87,11 @@ def _accumulate(
             n += 1
         release(queues.own_ring, done)
         if VALUES:
-            store_dv(acc, out, tile.start, scene, tile, walk, spec)
+            store_dv(acc, out, tile.start, scene, tile, walk, spec, tiling)
         else:
-            store_dk(acc, out, tile.start, scene, tile, walk, spec)
+            store_dk(acc, out, tile.start, scene, tile, walk, spec, tiling)
         done += 1
-        index = next_tile(queues.feed, done, False)
+        dealt = follow(queues.feed, done)
 
 
 @gluon.jit

@@ -6,9 +6,9 @@ import triton.language as tl
 from jaxattn.kernels.attention.portable.rows import head_start, load_rows, operand_start, padded, store_rows
 from jaxattn.kernels.attention.portable.statistics import Statistics, load_statistics
 from jaxattn.kernels.attention.records import Operand, Scene, Schedule
-from jaxattn.kernels.attention.scores import block_of, dropout_gain, dropped, hide, scores
+from jaxattn.kernels.attention.scores import block_of, dropout_gain, dropped, hide, load_bias, scores
 from jaxattn.kernels.attention.softmax import score_gradient, weights, within_length
-from jaxattn.kernels.attention.tiles import block_start, locate, steps
+from jaxattn.kernels.attention.tiles import block_start, deal, locate, steps
 
 
 @triton.jit
@@ -17,7 +17,7 @@ def attention_dq(
     dq: tl.tensor, spec: tl.constexpr, tiling: tl.constexpr, SCALED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Unless `SCALED`, dQ lacks its factor of `scale`."""
-    tile, walk = locate(tl.program_id(0), scene, schedule, spec, tiling)
+    tile, walk = locate(deal(tl.program_id(0), schedule), scene, schedule, spec, tiling)
     kv_head = tile.head // (spec.q_heads // spec.kv_heads)
     q_start = operand_start(q, tile.example, scene.q_size, tile.head, spec.q_heads, spec.head_dim)
     k_start = operand_start(k, tile.example, scene.kv_size, kv_head, spec.kv_heads, spec.head_dim)
@@ -39,7 +39,7 @@ def attention_dq(
             values = load_rows(v_start, start, length, tiling.step, spec.kv_heads, spec.value_dim)
             qk = tl.dot(queries, keys.T, input_precision=spec.precision)
             dp = tl.dot(d_outs, values.T, input_precision=spec.precision)
-            s, slope = scores(qk, scene, tile, block, spec)
+            s, slope = scores(qk, load_bias(scene, tile, block), scene, tile, block, spec)
             if edge:
                 s = hide(s, scene, tile, block, tiling)
             p = weights(s, shift[:, None], tile, spec) * slope
@@ -58,9 +58,12 @@ def attention_dkdv(
     q: Operand, k: Operand, v: Operand, d_out: Operand, statistics: Statistics, scene: Scene, schedule: Schedule,
     dk: tl.tensor, dv: tl.tensor, spec: tl.constexpr, tiling: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Scores are transposed here, keys by queries. One program sums over all the query heads of its KV head."""
+    """Scores are transposed here, keys by queries. One program sums over all the query heads of its KV head.
+
+    If `dk` or `dv` is None, the compiler drops the work that only it needs.
+    """
     GROUP: tl.constexpr = spec.q_heads // spec.kv_heads
-    tile, walk = locate(tl.program_id(0), scene, schedule, spec, tiling)
+    tile, walk = locate(deal(tl.program_id(0), schedule), scene, schedule, spec, tiling)
     k_start = operand_start(k, tile.example, scene.kv_size, tile.head, spec.kv_heads, spec.head_dim)
     v_start = operand_start(v, tile.example, scene.kv_size, tile.head, spec.kv_heads, spec.value_dim)
     q_start = operand_start(q, tile.example, scene.q_size, 0, spec.q_heads, spec.head_dim)
@@ -85,7 +88,7 @@ def attention_dkdv(
             shift, delta = load_statistics(statistics, tile.example, head, columns, spec)
             qk = tl.dot(keys, queries.T, input_precision=spec.precision)
             dp = tl.dot(values, d_outs.T, input_precision=spec.precision)
-            s, slope = scores(qk, scene, tile, block, spec)
+            s, slope = scores(qk, load_bias(scene, tile, block), scene, tile, block, spec)
             if edge:
                 s = hide(s, scene, tile, block, tiling)
             p = weights(s, shift[None, :], tile, spec)
@@ -94,7 +97,9 @@ def attention_dkdv(
             ds = score_gradient(p * slope, dp, delta[None, :], scene, tile, block, spec)
             dk_acc = tl.dot(ds.to(queries.dtype), queries, dk_acc, input_precision=spec.precision)
 
-    dk = head_start(dk, walk.slot, scene.kv_size, tile.head, spec.kv_heads, spec.head_dim)
-    dv = head_start(dv, walk.slot, scene.kv_size, tile.head, spec.kv_heads, spec.value_dim)
-    store_rows(dk_acc * tile.scale, dk, tile.start, scene.kv_size, spec.kv_heads, spec.head_dim)
-    store_rows(dropout_gain(dv_acc, scene), dv, tile.start, scene.kv_size, spec.kv_heads, spec.value_dim)
+    if dk is not None:
+        dk = head_start(dk, walk.slot, scene.kv_size, tile.head, spec.kv_heads, spec.head_dim)
+        store_rows(dk_acc * tile.scale, dk, tile.start, scene.kv_size, spec.kv_heads, spec.head_dim)
+    if dv is not None:
+        dv = head_start(dv, walk.slot, scene.kv_size, tile.head, spec.kv_heads, spec.value_dim)
+        store_rows(dropout_gain(dv_acc, scene), dv, tile.start, scene.kv_size, spec.kv_heads, spec.value_dim)

@@ -6,7 +6,7 @@ import triton.language as tl
 from jaxattn.kernels.attention.portable.rows import load_rows, operand_start
 from jaxattn.kernels.attention.portable.statistics import Statistics, load_statistics
 from jaxattn.kernels.attention.records import Operand, Plane, Scene
-from jaxattn.kernels.attention.scores import block_of, hide, scores
+from jaxattn.kernels.attention.scores import block_of, hide, load_bias, scores
 from jaxattn.kernels.attention.softmax import score_gradient, weights
 from jaxattn.kernels.attention.tiles import of_example, plane_start, tile_at
 
@@ -14,7 +14,7 @@ from jaxattn.kernels.attention.tiles import of_example, plane_start, tile_at
 @triton.jit
 def _block_gradient(
     q: Operand, k: Operand, v: Operand, d_out: Operand, statistics: Statistics, scene: Scene, sequence: tl.tensor,
-    row: tl.tensor, column: tl.tensor, spec: tl.constexpr, tiling: tl.constexpr,
+    row: tl.tensor, column: tl.tensor, bias: tl.tensor, spec: tl.constexpr, tiling: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     example, head = sequence // spec.q_heads, sequence % spec.q_heads
     kv_head = head // (spec.q_heads // spec.kv_heads)
@@ -32,7 +32,7 @@ def _block_gradient(
     block = block_of(head, rows, column, tl.arange(0, tiling.step), tiling)
     qk = tl.dot(queries, keys.T, input_precision=spec.precision)
     dp = tl.dot(d_outs, values.T, input_precision=spec.precision)
-    s, _slope = scores(qk, scene, tile, block, spec)
+    s, _slope = scores(qk, bias, scene, tile, block, spec)
     p = weights(hide(s, scene, tile, block, tiling), shift[:, None], tile, spec)
     return score_gradient(p, dp, delta[:, None], scene, tile, block, spec)
 
@@ -53,6 +53,11 @@ def attention_dbias(
     row_blocks = tl.cdiv(scene.q_size, tiling.own) if scene.bias.rows is None else 1
     column_blocks = tl.cdiv(scene.kv_size, tiling.step) if scene.bias.columns is None else 1
 
+    sharer = tl.load(sharers + plane * count)
+    tile = tile_at(scene, sharer // spec.q_heads, sharer % spec.q_heads, index // across * tiling.own, tiling)
+    own, left = tile.start + tl.arange(0, tiling.own), index % across * tiling.step
+    bias = load_bias(scene, tile, block_of(tile.head, own, left, tl.arange(0, tiling.step), tiling))
+
     acc = tl.zeros([tiling.own, tiling.step], tl.float32)
     for turn in range(count * row_blocks * column_blocks):
         sequence = tl.load(sharers + plane * count + turn % count)
@@ -60,17 +65,17 @@ def attention_dbias(
         j = index % across + turn // count % column_blocks
         row, column = i * tiling.own, j * tiling.step
         if seen is None:
-            acc += _block_gradient(q, k, v, d_out, statistics, scene, sequence, row, column, spec, tiling)
+            acc += _block_gradient(q, k, v, d_out, statistics, scene, sequence, row, column, bias, spec, tiling)
         else:
             flags = plane_start(seen, sequence // spec.q_heads, sequence % spec.q_heads)
-            if tl.load(flags + i.to(tl.int64) * seen.columns + j) != 0:
-                acc += _block_gradient(q, k, v, d_out, statistics, scene, sequence, row, column, spec, tiling)
+            if tl.load(flags + i.to(tl.int64) * of_example(seen.columns, None, 1) + j) != 0:
+                acc += _block_gradient(q, k, v, d_out, statistics, scene, sequence, row, column, bias, spec, tiling)
 
     if scene.bias.rows is None:
         acc = tl.sum(acc, 0, keep_dims=True)
     if scene.bias.columns is None:
         acc = tl.sum(acc, 1, keep_dims=True)
-    rows = index // across * tiling.own + tl.arange(0, acc.shape[0])[:, None]
-    columns = index % across * tiling.step + tl.arange(0, acc.shape[1])[None, :]
+    rows = tile.start + tl.arange(0, acc.shape[0])[:, None]
+    columns = left + tl.arange(0, acc.shape[1])[None, :]
     pointers = d_bias + (plane.to(tl.int64) * height + rows) * width + columns
     tl.store(pointers, acc.to(d_bias.dtype.element_ty), mask=(rows < height) & (columns < width))

@@ -5,9 +5,9 @@ import triton.language as tl
 
 from jaxattn.kernels.attention.portable.rows import head_start, load_rows, operand_start, padded, store_rows
 from jaxattn.kernels.attention.records import Operand, Scene, Schedule
-from jaxattn.kernels.attention.scores import block_of, dropped, hide, scores
+from jaxattn.kernels.attention.scores import block_of, dropped, hide, load_bias, scores
 from jaxattn.kernels.attention.softmax import advance, conclude, within_length
-from jaxattn.kernels.attention.tiles import block_start, locate, steps
+from jaxattn.kernels.attention.tiles import block_start, deal, locate, steps
 
 
 @triton.jit
@@ -15,7 +15,7 @@ def attention_forward(
     q: Operand, k: Operand, v: Operand, scene: Scene, schedule: Schedule, out: tl.tensor, lse: tl.tensor,
     spec: tl.constexpr, tiling: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile, walk = locate(tl.program_id(0), scene, schedule, spec, tiling)
+    tile, walk = locate(deal(tl.program_id(0), schedule), scene, schedule, spec, tiling)
     kv_head = tile.head // (spec.q_heads // spec.kv_heads)
     q_start = operand_start(q, tile.example, scene.q_size, tile.head, spec.q_heads, spec.head_dim)
     k_start = operand_start(k, tile.example, scene.kv_size, kv_head, spec.kv_heads, spec.head_dim)
@@ -33,7 +33,8 @@ def attention_forward(
             length = tile.other_length if edge else None
             block = block_of(tile.head, rows, start, tl.arange(0, tiling.step), tiling)
             keys = load_rows(k_start, start, length, tiling.step, spec.kv_heads, spec.head_dim)
-            s, _slope = scores(tl.dot(queries, keys.T, input_precision=spec.precision), scene, tile, block, spec)
+            qk = tl.dot(queries, keys.T, input_precision=spec.precision)
+            s, _slope = scores(qk, load_bias(scene, tile, block), scene, tile, block, spec)
             if edge:
                 s = hide(s, scene, tile, block, tiling)
             p, peak, decay = advance(s, peak, tile, spec)

@@ -1,7 +1,7 @@
 """The first step of every backward pass: two numbers for each query row.
 
-They are stored as `[examples, q_heads, 2, padded rows]`. The first is the shift that turns scores into weights: the lse,
-or +inf for a row that has no weights. The second is delta: out·d_out - d_lse.
+They are stored as `[examples, q_heads, 2, padded rows]`. The first is the shift that turns scores into weights: the
+lse, or +inf for a row that has no weights. The second is delta: out·d_out - d_lse.
 """
 
 from typing import NamedTuple

@@ -1,0 +1,35 @@
+import csv
+import re
+
+import pytest
+from typer.testing import CliRunner
+
+from jaxattn.tools.bench import attention, attention_cases
+from jaxattn.tools.cli import app
+
+
+def test_demo_learns():
+    result = CliRunner().invoke(app, ["demo", "--steps", "30"])
+    assert result.exit_code == 0, result.output
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", result.output)]
+    error, largest = map(float, re.search(r"attention: (\S+), in outputs up to (\S+)", result.output).groups())
+    assert losses[-1] < 0.7 * losses[0] and error < largest / 128 and "attention_grad" in result.output
+
+
+def test_bench_attention_prints_and_saves_its_rows(tmp_path):
+    result = CliRunner().invoke(app, ["bench", "attention", "--set", "small", "--csv", str(tmp_path / "rows.csv")])
+    assert result.exit_code == 0 and "vs unfused: geomean" in result.output, result.output
+    rows = list(csv.DictReader((tmp_path / "rows.csv").read_text().splitlines()))
+    assert len(rows) == 3 and all(float(row["ms"]) > 0 for row in rows)
+
+
+def test_bench_refuses_a_missing_folder_before_it_starts(tmp_path):
+    result = CliRunner().invoke(app, ["bench", "attention", "--csv", str(tmp_path / "absent" / "rows.csv")])
+    assert result.exit_code == 2 and "no folder" in result.output
+
+
+def test_bench_will_not_time_a_wrong_result():
+    case = attention_cases.all_cases()[-1]
+    programs = {"ours": lambda x: {"out": 1.1 * x["q"]}, "reference": lambda x: {"out": x["q"]}}
+    with pytest.raises(RuntimeError, match="differs from the reference"):
+        attention._measure(case, programs)
