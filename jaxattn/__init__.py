@@ -12,7 +12,11 @@ from jaxattn.ops.attention.dense import flash_attention
 from jaxattn.ops.attention.drop_in import dot_product_attention
 from jaxattn.ops.attention.merge import merge_attention
 from jaxattn.ops.attention.varlen import flash_attention_varlen
+from jaxattn.configs.gemm.hopper import HopperGemm
+from jaxattn.configs.gemm.portable import PortableGemm
+from jaxattn.ops.gemm import gemm
 from jaxattn.tools.explain import explain
+from jaxattn.tools.tuning.tuner import tune
 
 __all__ = [
     "ATTENTION_CHECKPOINT_NAMES",
@@ -29,7 +33,11 @@ __all__ = [
     "RopeConfig",
     "explain",
     "fp8_dtype",
+    "gemm",
+    "HopperGemm",
+    "PortableGemm",
     "qk_norm_rope_quant",
     "quantize",
     "rope",
+    "tune",
 ]

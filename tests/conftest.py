@@ -1,9 +1,13 @@
 import importlib.util
 import os
+import tempfile
 
 # Before JAX starts: tests share a GPU between processes, and `shard_map` needs several CPU devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+# The tuned tables of whoever runs the tests must not change them.
+NO_TABLES = tempfile.TemporaryDirectory()
+os.environ["JAXATTN_CONFIG_DIR"] = NO_TABLES.name
 
 import hypothesis
 import jax
@@ -18,12 +22,16 @@ if jax.default_backend() == "cpu":  # These programs run once, so compiling them
 PLUGINS = {"cuda": "jax_cuda13_plugin", "rocm": "jax_rocm7_plugin"}
 
 
+def pytest_collection_modifyitems(items):
+    """`scripts/check-lowering` names a platform, and gets only that one's tests."""
+    if platform := os.environ.get("LOWERING_PLATFORM"):
+        items[:] = [item for item in items if any(mark.args == (platform,) for mark in item.iter_markers("lowering"))]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
     for marker in item.iter_markers("lowering"):
         plugin = PLUGINS[marker.args[0]]
-        if not importlib.util.find_spec(plugin):
-            if os.environ.get("LOWERING_PLATFORM") == marker.args[0]:
-                pytest.fail(f"{plugin} is not installed")
+        if "LOWERING_PLATFORM" not in os.environ and not importlib.util.find_spec(plugin):
             pytest.skip(f"needs {plugin}; `make lowering` runs this test")

@@ -1,7 +1,7 @@
-"""Chooses a config for a problem on an architecture. Selection is a pure function of those two records."""
+"""Chooses a config for a problem on an architecture. A rule is a pure function of those two records."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal
 
@@ -58,6 +58,12 @@ class Registry:
 
     portable: Rule
     own: dict[str, Rule]
+    prefer_plain: Callable[[Any, Architecture], str | None] | None = None
+    """Why plain JAX is likely to beat the rule's kernel, if it is."""
+    candidates: Callable[[Any, Architecture], Sequence[Config]] | None = None
+    """What the tuner should try, the most promising first. The default is to vary what the rules choose."""
+    bucketed: str | None = None
+    """A field of the problem whose tuned values also serve the values near them."""
 
     def select(
         self, problem: Any, arch: Architecture, forced: Config | None = None, *, portable_only: bool = False
@@ -70,3 +76,8 @@ class Registry:
         if limit:
             raise ValueError(f"config: {forced} cannot run this call: {limit}")
         return Choice(forced, "the caller's config", "forced")
+
+    def rule_configs(self, problem: Any, arch: Architecture) -> list[Config]:
+        """One config for each kernel that can run the problem, the architecture's own first."""
+        choices = (self.select(problem, arch, portable_only=portable) for portable in (False, True))
+        return list(dict.fromkeys(choice.config for choice in choices if choice.config))

@@ -6,7 +6,8 @@ operand has the full size, or size 1 if every example shares it. `vmap` adds one
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NoReturn
 
@@ -21,6 +22,9 @@ from jaxattn.lowering import target
 from jaxattn.lowering.launch import Launch, launches_in
 
 OPS: dict[Primitive, "Op"] = {}
+
+OBSERVER: ContextVar[Callable[["Op", Sequence[jax.Array], "Call"], None] | None] = ContextVar("observer", default=None)
+"""Is shown the operands of every op that runs eagerly. That is how the tuner gets real ones."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,8 @@ class Op(ABC):
 
     name: ClassVar[str]
     registry: ClassVar[Registry]
+    any_values: ClassVar[bool] = False
+    """Whether random numbers make operands as good as any for tuning. Lengths, indices and residuals do not."""
 
     @abstractmethod
     def results(self, operands: Any, call: Call) -> Any:
@@ -78,6 +84,9 @@ class Op(ABC):
             mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform=platform)
         OPS[primitive] = self
 
+    def __reduce__(self) -> Any:
+        return _instance, (type(self),)
+
     def __call__(
         self, operands: Any, options: Hashable, *, batch_rank: int, kernels_only: bool, config: Config | None
     ) -> Any:
@@ -92,9 +101,21 @@ class Op(ABC):
     def choose(self, operands: Any, call: Call, arch: Architecture, *, interpreted: bool = False) -> Choice:
         if any(x.size == 0 for x in jax.tree.leaves(operands)):
             return Choice(None, "an operand is empty")
-        if (interpreted or arch.platform == "cpu") and not call.kernels_only:
-            return Choice(None, "there is no GPU")
-        choice = self.registry.select(self.problem(operands, call), arch, call.config, portable_only=interpreted)
+        problem, no_gpu = self.problem(operands, call), interpreted or arch.platform == "cpu"
+        if call.config is None:
+            for choice in call.target.tables.choices(self.name, self.registry, problem, arch):
+                if choice.config is None:
+                    usable = not call.kernels_only
+                else:
+                    usable = (call.kernels_only and choice.config.portable) or not no_gpu
+                if usable:
+                    return choice
+        if not call.kernels_only:
+            if no_gpu:
+                return Choice(None, "there is no GPU")
+            if self.registry.prefer_plain and (reason := self.registry.prefer_plain(problem, arch)):
+                return Choice(None, reason)
+        choice = self.registry.select(problem, arch, call.config, portable_only=interpreted)
         if choice.config is None and call.kernels_only:
             raise ValueError(f'implementation="triton" cannot run this call: {choice.reason}')
         return choice
@@ -104,10 +125,10 @@ class Op(ABC):
         operands = call.structure.unflatten([jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals])
         arch = call.target.likeliest
         choice = self.choose(operands, call, arch)
-        program = jax.make_jaxpr(functools.partial(self._run, call=call, choice=choice, arch=arch))(operands)
+        program = jax.make_jaxpr(functools.partial(self.run, call=call, choice=choice, arch=arch))(operands)
         return choice, launches_in(program.jaxpr)
 
-    def _run(self, operands: Any, call: Call, choice: Choice, arch: Architecture) -> list[jax.Array]:
+    def run(self, operands: Any, call: Call, choice: Choice, arch: Architecture) -> list[jax.Array]:
         if choice.config is None:
             return jax.tree.leaves(self.plain(operands, call))
         return jax.tree.leaves(self.kernels(operands, call, choice.config, arch))
@@ -122,6 +143,8 @@ class Op(ABC):
         ]
 
     def _eager(self, *arrays: jax.Array, call: Call) -> Any:
+        if observe := OBSERVER.get():
+            observe(self, arrays, call)
         with jax.disable_jit(False):
             return self._jitted(*arrays, call=call)
 
@@ -140,13 +163,17 @@ class Op(ABC):
         def local(*arrays: jax.Array) -> list[jax.Array]:
             operands = call.structure.unflatten(arrays)
             arch = call.target.likeliest if platform == "cpu" else call.target.on(platform)
-            return self._run(operands, call, self.choose(operands, call, arch, interpreted=platform == "cpu"), arch)
+            return self.run(operands, call, self.choose(operands, call, arch, interpreted=platform == "cpu"), arch)
 
         def bare(avals: Sequence[Any]) -> list[Any]:
             return [jax.core.ShapedArray(x.shape, x.dtype) for x in avals]
 
         ctx = ctx.replace(avals_in=bare(ctx.avals_in), avals_out=bare(ctx.avals_out))
         return mlir.lower_fun(local, multiple_results=True)(ctx, *values)
+
+
+def _instance(kind: type[Op]) -> Op:
+    return next(op for op in OPS.values() if type(op) is kind)
 
 
 def vary_together[T](operands: T) -> T:

@@ -3,14 +3,17 @@
 import functools
 import os
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 
 from jaxattn.configs.architectures import INTERPRETER, Architecture, architecture
+from jaxattn.configs.tables import Tables
 
 # JAX keys its trace and lowering caches on user contexts, so a jitted function is traced again for a new architecture.
 _assumed = jax.make_user_context(default_value=None)
+# And after tuning.
+_tunings = jax.make_user_context(default_value=0)
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class Target:
     """The architectures in reach when a call is traced, most binding first."""
 
     architectures: tuple[Architecture, ...]
+    tables: Tables = field(default_factory=Tables)
 
     @property
     def likeliest(self) -> Architecture:
@@ -45,7 +49,13 @@ def current() -> Target:
             named = architecture(name)
         except ValueError as error:
             raise ValueError(f"JAXATTN_ARCH: {error}") from None
-    return Target(tuple(arch for arch in (_assumed.value, local_gpu(), named) if arch))
+    architectures = tuple(arch for arch in (_assumed.value, local_gpu(), named) if arch)
+    return Target(architectures, Tables.current(Target(architectures).likeliest))
+
+
+def retrace() -> None:
+    """Makes functions that are already jitted look at the tuned tables again."""
+    _tunings.set_global(_tunings.get_global() + 1)
 
 
 @functools.cache

@@ -2,9 +2,15 @@
 
 import typer
 
-from jaxattn.tools.bench import rope
+from jaxattn.tools.bench import attention, gemm, rope
+from jaxattn.tools.demo import demo
+from jaxattn.tools.tuning import command as tune
 
 app = typer.Typer(help="Triton kernels as JAX primitives.", no_args_is_help=True, add_completion=False)
 bench = typer.Typer(help="Time an op against its peers on this device.", no_args_is_help=True)
 app.add_typer(bench, name="bench")
+app.command()(demo)
+bench.command("attention")(attention.attention)
 bench.command("rope")(rope.command)
+bench.command("gemm")(gemm.command)
+app.command("tune")(tune.command)

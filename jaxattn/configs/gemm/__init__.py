@@ -1,0 +1,54 @@
+"""GEMM's problem record, configs and rules."""
+
+from collections.abc import Sequence
+
+from jaxattn.configs.architectures import Architecture
+from jaxattn.configs.gemm import hopper, portable
+from jaxattn.configs.gemm.problem import GemmProblem
+from jaxattn.configs.selection import Choice, Config, Registry
+
+type GemmConfig = portable.PortableGemm | hopper.HopperGemm
+
+
+def _choice(config: GemmConfig, problem: GemmProblem, arch: Architecture) -> Choice:
+    load = problem.tiles(config.block_m, config.block_n) * config.splits / arch.units
+    return Choice(config, f"the tiling with the least estimated time; {load:.3g} tiles a unit")
+
+
+def portable_rule(problem: GemmProblem, arch: Architecture) -> Choice:
+    if limit := problem.too_large():
+        return Choice(None, limit)
+    return _choice(portable.ranked(problem, arch)[0], problem, arch)
+
+
+def hopper_rule(problem: GemmProblem, arch: Architecture) -> Choice:
+    if hopper.ineligible(problem, arch):
+        return portable_rule(problem, arch)
+    return _choice(hopper.ranked(problem, arch)[0], problem, arch)
+
+
+def prefer_plain(problem: GemmProblem, arch: Architecture) -> str | None:
+    if problem.quantised:
+        return None
+    if problem.epilogue in (None, "bias"):
+        return "this shape is not tuned, and a kernel would fuse nothing that XLA's dot does not"
+    if problem.dtype == "float32":
+        return "this shape is not tuned, and in fp32 XLA's dot gains more than fusion would"
+    return None
+
+
+def candidates(problem: GemmProblem, arch: Architecture) -> Sequence[Config]:
+    """The sm90 kernel's best, if it is eligible, with the portable kernel's dealt in where they have a chance."""
+    own, others = hopper.ranked(problem, arch), portable.ranked(problem, arch)
+    if problem.m <= 16:
+        return [*own[:3], *others[:2], *own[3:], *others[2:]]
+    return [*own[:6], *others[:1], *own[6:], *others[1:]]
+
+
+REGISTRY = Registry(
+    portable_rule,
+    own={"sm90": hopper_rule},
+    prefer_plain=prefer_plain,
+    candidates=candidates,
+    bucketed="m",
+)

@@ -1,0 +1,92 @@
+"""The portable GEMM kernel's config, and the tilings worth trying."""
+
+from dataclasses import dataclass, replace
+
+from jaxattn.configs.architectures import Architecture
+from jaxattn.configs.gemm.problem import SCALE_BLOCK, GemmProblem, estimate
+from jaxattn.configs.selection import Config, over_shared_memory
+from jaxattn.configs.tiles import cdiv, over_registers, power_of_two, powers_of_two, warp_counts
+
+
+@dataclass(frozen=True)
+class PortableGemm(Config):
+    """The portable GEMM kernel. A program takes `block_m` rows, and `block_n` columns of the weights."""
+
+    block_m: int = 64
+    block_n: int = 64
+    block_k: int = 32
+    warps: int = 4
+    stages: int = 2
+    splits: int = 1
+    """Cuts K into so many parts, which a second kernel adds up in a fixed order."""
+    slices: int = 1
+    """For M up to 16: a step takes so many blocks of K, one for each warp."""
+    waves_per_eu: int = 0
+    """AMD only: the occupancy that the compiler should leave registers for. 0 leaves it free."""
+
+    @property
+    def step(self) -> int:
+        return self.slices * self.block_k
+
+    def shared_memory(self, problem: GemmProblem, arch: Architecture) -> int:
+        """An upper estimate of what Triton allocates. Lowering checks the real figure."""
+        a_size, b_size = problem.itemsizes
+        step = self.step * (self.block_m * a_size + self.block_n * b_size)
+        scales = 4 * self.slices * (self.block_m + self.block_n) * problem.quantised
+        # An operand that is converted or transposed on its way to the matrix units passes through one more copy.
+        converted = problem.quantised or a_size == 4
+        copy = self.step * (self.block_m + self.block_n) * max(a_size, b_size, 2) * converted
+        buffers = max(self.stages - 1, 1) if arch.platform == "rocm" else self.stages
+        padding = step // 8 if arch.platform == "rocm" and arch.name not in ("gfx90a", "gfx942") else 0
+        return buffers * (step + scales + padding) + copy
+
+    def broken_limit(self, problem: GemmProblem, arch: Architecture) -> str | None:
+        depths = powers_of_two(32, SCALE_BLOCK) if problem.quantised else powers_of_two(16, 512)
+        sums = self.slices * self.block_m * self.block_n * (2 if problem.quantised else 1)
+        return (
+            problem.too_large()
+            or self.outside(block_m=powers_of_two(16, 256), block_n=powers_of_two(32 if problem.gated else 16, 256))
+            or self.outside(block_k=depths, warps=warp_counts(arch), stages=range(1, 9))
+            or self.outside(slices=(1, self.warps) if self.block_m == 16 else (1,))
+            or self.outside(waves_per_eu=range(9) if arch.platform == "rocm" else (0,))
+            or problem.bad_splits(self.splits, self.step)
+            or over_registers(sums, self.warps, arch)
+            or over_shared_memory(self.shared_memory(problem, arch), arch)
+        )
+
+
+def _fitted(config: PortableGemm, problem: GemmProblem, arch: Architecture) -> PortableGemm:
+    """Takes shorter and fewer steps, until they suit K and fit shared memory."""
+    config = replace(config, block_k=max(min(config.block_k, power_of_two(cdiv(problem.k, config.slices))), 32))
+    while config.shared_memory(problem, arch) > arch.shared_memory:
+        if config.stages > 3 or (config.stages == 3 and config.block_k <= 64):
+            config = replace(config, stages=config.stages - 1)
+        elif config.block_k > 32:
+            config = replace(config, block_k=config.block_k // 2)
+        else:
+            break
+    return config
+
+
+def _tilings(problem: GemmProblem, arch: Architecture) -> list[PortableGemm]:
+    if arch.platform == "cpu":  # Few, large steps: each costs the interpreter about the same.
+        return [PortableGemm(16, 64, 32, slices=4)] * (problem.m <= 16) + [PortableGemm(64, 64, 128)]
+    stages, waves = (4, 0) if arch.platform == "cuda" else (2, 2)
+    if problem.m <= 16:
+        tilings = [PortableGemm(16, 16, 128, 4, stages, slices=4), PortableGemm(16, 32, 64, 4, stages, slices=4)]
+        tilings += [PortableGemm(16, 64, 128, 4, stages), PortableGemm(16, 128, 128, 4, stages)]
+    else:
+        tiles = [(32, 32, 4), (64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 128, 8)]
+        if problem.itemsizes == (2, 2) and arch.name not in ("gfx1100", "gfx1201"):
+            tiles.append((256, 128, 8) if arch.platform == "rocm" else (128, 256, 8))
+        depth = 128 if problem.quantised else 128 // problem.itemsizes[0]
+        tilings = [PortableGemm(rows, columns, depth, warps, stages) for rows, columns, warps in tiles]
+    return [replace(config, waves_per_eu=waves) for config in tilings]
+
+
+def ranked(problem: GemmProblem, arch: Architecture) -> list[PortableGemm]:
+    """Legal configs, the likeliest to be fastest first."""
+    tilings = [_fitted(config, problem, arch) for config in _tilings(problem, arch)]
+    configs = [replace(config, splits=splits) for config in tilings for splits in (1, 2, 4, 8, 16)]
+    legal = [config for config in configs if not config.broken_limit(problem, arch)]
+    return sorted(legal, key=lambda c: estimate(problem, arch, c.block_m, c.block_n, c.splits))

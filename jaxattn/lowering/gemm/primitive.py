@@ -1,0 +1,146 @@
+"""The GEMM primitive and its derivatives, which are more of the same primitive."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+
+from jaxattn.configs.architectures import Architecture
+from jaxattn.configs.gemm import REGISTRY
+from jaxattn.configs.gemm.problem import GemmProblem
+from jaxattn.lowering.gemm import plain
+from jaxattn.lowering.gemm.plain import Operands, Options
+from jaxattn.lowering.primitive import Call, Op
+from jaxattn.lowering.quantized import Quantized
+
+_FP32 = jnp.dtype(jnp.float32)
+
+
+class Gemm(Op):
+    """Takes `Operands` and `Options`."""
+
+    name = "gemm"
+    registry = REGISTRY
+    any_values = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        ad.primitive_jvps[self.primitive] = self._jvp
+        ad.primitive_transposes[self.primitive] = self._transpose
+
+    def results(self, operands: Operands, call: Call) -> jax.ShapeDtypeStruct:
+        m, n, _ = plain.sizes(operands, call.options)
+        columns = n // 2 if call.options.activation == "swiglu" else n
+        return jax.ShapeDtypeStruct((*call.batch(operands), m, columns), call.options.out_dtype)
+
+    def problem(self, operands: Operands, call: Call) -> GemmProblem:
+        options: Options = call.options
+        (a, b, bias), (m, n, k) = operands, plain.sizes(operands, options)
+        batch = call.batch(operands)
+        examples = math.prod(batch)
+        shared_weights = math.prod(call.batch((b, bias))) == 1
+        if shared_weights and a.shape[:-2] == batch and not options.transpose_a:
+            m, examples = examples * m, 1
+        epilogue = None if bias is None else "bias"
+        if options.activation:
+            epilogue = "swiglu" if options.activation == "swiglu" else "activation"
+        b_scales = None
+        if isinstance(b, Quantized):
+            along_k, across = b.block[:: -1 if options.transpose_b else 1]
+            b_scales = "block" if across != 1 else "group" if along_k else "column"
+        return GemmProblem(
+            *(m, n, k, a.dtype.name),
+            b_dtype=b.dtype.name if b.dtype != a.dtype else None,
+            out_dtype=options.out_dtype.name if options.out_dtype != plain.plain_dtype(a, b) else None,
+            examples=examples,
+            transpose_a=options.transpose_a,
+            transpose_b=options.transpose_b,
+            epilogue=epilogue,
+            b_scales=b_scales,
+            exact=options.exact,
+        )
+
+    def plain(self, operands: Operands, call: Call) -> jax.Array:
+        return plain.gemm(operands, call.options)
+
+    def kernels(self, operands: Operands, call: Call, config: Any, arch: Architecture) -> jax.Array:
+        from jaxattn.lowering.gemm.launches import Product  # Late, because it imports Triton.
+
+        product = Product(operands, call.options, call.batch(operands), self.problem(operands, call), arch)
+        return product.run(config).reshape(self.results(operands, call).shape)
+
+    def _again(self, operands: Operands, call: Call, **options: Any) -> jax.Array:
+        arrays, structure = jax.tree.flatten(operands)
+        call = replace(call, structure=structure, options=replace(call.options, **options))
+        return self.primitive.bind(*arrays, call=call)[0]
+
+    def _jvp(self, primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> Any:
+        options: Options = call.options
+        operands = call.structure.unflatten(primals)
+        moving = call.structure.unflatten([None if isinstance(t, ad.Zero) else t for t in tangents])
+        for name, tangent in zip("ab", moving, strict=False):
+            if isinstance(tangent, Quantized) and jax.tree.leaves(tangent):
+                raise TypeError(
+                    f"gemm has no derivative in {name}, which is Quantized; use jax.lax.stop_gradient on it"
+                )
+        # The activation is left to JAX, which needs what went into it.
+        dtype = _FP32 if options.activation else options.out_dtype
+        product = self._again(operands, call, activation=None, out_dtype=dtype)
+        terms = [
+            self._again(operands._replace(bias=None, **{name: tangent}), call, activation=None, out_dtype=dtype)
+            for name, tangent in zip("ab", moving, strict=False)
+            if jax.tree.leaves(tangent)
+        ]
+        terms = [jnp.broadcast_to(term, product.shape).astype(_FP32) for term in terms]
+        if moving.bias is not None:
+            terms.append(jnp.broadcast_to(moving.bias[..., None, :].astype(_FP32), product.shape))
+        out, tangent = jax.jvp(
+            lambda x: plain.ACTIVATIONS[options.activation](x).astype(options.out_dtype),
+            (product,),
+            (sum(terms[1:], terms[0]).astype(dtype),),
+        )
+        return [out], [tangent]
+
+    def _transpose(self, cotangents: Sequence[Any], *arrays: Any, call: Call) -> list[Any]:
+        [cotangent], (a, b, _) = cotangents, call.structure.unflatten(arrays)
+        if isinstance(cotangent, ad.Zero):
+            return [None] * len(arrays)
+        # A forced config suits the forward product's shape, and no other.
+        call = replace(call, config=None)
+        # Each of the two is a matrix and whether it lies transposed. Their product is the gradient.
+        if ad.is_undefined_primal(a):
+            like, transposed = a.aval, call.options.transpose_a
+            left, right = (cotangent.astype(like.dtype), False), (b, not call.options.transpose_b)
+        else:
+            like, transposed = b.aval, call.options.transpose_b
+            left, right = (a, not call.options.transpose_a), (cotangent.astype(like.dtype), False)
+        if transposed:
+            left, right = (right[0], not right[1]), (left[0], not left[1])
+        x, y = _usable(left[0], left[1], like.dtype), _usable(right[0], not right[1], like.dtype)
+        shared = [axis for axis in range(call.batch_rank) if like.shape[axis] != cotangent.shape[axis]]
+        if shared:
+            x, y = plain.dense(x, like.dtype), plain.dense(y, like.dtype)
+            x, y = _deepened(x, left[1], shared, cotangent.shape), _deepened(y, not right[1], shared, cotangent.shape)
+        gradient = self._again(Operands(x, y), call, transpose_a=left[1], transpose_b=right[1], out_dtype=like.dtype)
+        return [gradient if ad.is_undefined_primal(array) else None for array in arrays]
+
+
+def _usable(x: Any, k_first: bool, dtype: Any) -> Any:
+    """The kernels take no scale that changes with every step along K."""
+    return plain.dense(x, dtype) if isinstance(x, Quantized) and x.block[not k_first] == 1 else x
+
+
+def _deepened(x: jax.Array, k_first: bool, axes: list[int], batch: Sequence[int]) -> jax.Array:
+    """Merges the batch `axes` into K, so that the product itself sums over them."""
+    x = jnp.broadcast_to(x, [batch[axis] if axis in axes else size for axis, size in enumerate(x.shape)])
+    depth = x.ndim - (2 if k_first else 1)
+    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    shape[depth] *= math.prod(x.shape[axis] for axis in axes)
+    return jnp.moveaxis(x, axes, range(depth - len(axes), depth)).reshape(shape)
+
+
+gemm_op = Gemm()

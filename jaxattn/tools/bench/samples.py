@@ -1,0 +1,68 @@
+"""Random operands to time on, and the check of one backend's results against another's."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_POOL = 262_139
+"""A prime, so that no two rows of an array are alike."""
+_SPREAD = 0.25
+"""Small enough that a long product stays within fp16."""
+
+
+@functools.cache
+def _pool() -> np.ndarray:
+    return np.random.default_rng(0).normal(0, _SPREAD, _POOL).astype(np.float32)
+
+
+def noise[T](like: T) -> Callable[[], T]:
+    """Compiles a maker of arrays with the shapes and floating types of `like`.
+
+    They repeat one pool of normal numbers, which compiles several times faster than a generator.
+    """
+
+    def make(pool: jax.Array) -> T:
+        def fill(number: int, x: Any) -> jax.Array:
+            values = jnp.resize(jnp.roll(pool, 7919 * number), x.shape)
+            return (values if jnp.finfo(x.dtype).min < 0 else jnp.abs(values)).astype(x.dtype)
+
+        leaves, structure = jax.tree.flatten(like)
+        return jax.tree.unflatten(structure, [fill(*numbered) for numbered in enumerate(leaves)])
+
+    return functools.partial(jax.jit(make).lower(_pool()).compile(), _pool())
+
+
+def _errors(got: jax.Array, expected: jax.Array) -> jax.Array:
+    """The relative error of the whole, which shows a small bias, and of the worst element, which shows a bad tile."""
+    got, expected = got.astype(jnp.float32), expected.astype(jnp.float32)
+    alike = (got == expected) | (jnp.isnan(got) & jnp.isnan(expected))
+    error = jnp.where(alike, 0, jnp.nan_to_num(jnp.abs(got - expected), nan=jnp.inf, posinf=jnp.inf))
+    size = jnp.where(jnp.isfinite(expected), jnp.abs(expected), 0)
+    tiny = np.finfo(np.float32).tiny
+    whole = jnp.sqrt(jnp.square(error).sum() / (jnp.square(size).sum() + tiny))
+    return jnp.stack([whole, error.max(initial=0) / (size.max(initial=0) + tiny)])
+
+
+def checker(operands: Any, results: Any) -> Callable[[Any, Any], str | None]:
+    """Compiles a function of `(got, expected)` that says how they differ, if by more than rounding.
+
+    A rounding step is that of the narrowest 16-bit operand or of the result, and no finer than XLA's fp32 products.
+    """
+    sixteen = [x.dtype for x in jax.tree.leaves(operands) if x.dtype in (jnp.float16, jnp.bfloat16)]
+    steps = [
+        min(max(float(jnp.finfo(dtype).eps) for dtype in (x.dtype, jnp.float16, *sixteen)), 2**-4)
+        for x in jax.tree.leaves(results)
+    ]
+    errors = jax.jit(lambda *pair: jax.tree.leaves(jax.tree.map(_errors, *pair))).lower(results, results).compile()
+
+    def check(got: Any, expected: Any) -> str | None:
+        for step, (whole, worst) in zip(steps, jax.device_get(errors(got, expected)), strict=True):
+            if not (whole <= 2 * step and worst <= 8 * step):
+                return f"its result is off by {whole:.2g} overall and {worst:.2g} at worst, relative to plain JAX's"
+        return None
+
+    return check

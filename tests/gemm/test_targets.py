@@ -1,0 +1,99 @@
+"""Selection and compilation for chips that are not here."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxattn import HopperGemm, PortableGemm, explain, gemm, quantize
+from jaxattn.configs.architectures import ARCHITECTURES, architecture
+from jaxattn.configs.candidates import candidates
+from jaxattn.configs.gemm import REGISTRY
+from jaxattn.configs.gemm.problem import GemmProblem
+from jaxattn.lowering import gpu
+
+CHIPS = ("sm80", "sm90", "gfx90a", "gfx942", "gfx950", "gfx1250", "gfx1100", "gfx1201")
+FP8 = ("float8_e4m3fn", "float8_e4m3fnuz")
+
+
+def operands(m, n, k, dtype="bfloat16", fp8=None):
+    a, b = jax.ShapeDtypeStruct((m, k), dtype), jax.ShapeDtypeStruct((n, k), dtype)
+    if fp8:
+        a, b = jax.eval_shape(lambda a, b: (quantize(a, (128,), dtype=fp8), quantize(b, (128, 128), dtype=fp8)), a, b)
+    return a, b
+
+
+sizes = st.integers(1, 300) | st.sampled_from([1024, 2880, 4096, 70_000, 129_280])
+
+
+@given(
+    st.sampled_from([*ARCHITECTURES, "sm75", "gfx1030"]).map(architecture),
+    st.builds(
+        GemmProblem,
+        *(sizes, sizes.map(lambda n: 2 * n), sizes, st.sampled_from(["bfloat16", "float16", "float32", *FP8])),
+        b_dtype=st.sampled_from([None, *FP8]),
+        examples=st.integers(1, 2),
+        transpose_a=st.booleans(),
+        transpose_b=st.booleans(),
+        epilogue=st.sampled_from([None, "swiglu"]),
+        b_scales=st.sampled_from(["column", "group", "block"]),
+    ),
+)
+def test_every_problem_gets_legal_candidates(arch, problem):
+    configs = candidates(REGISTRY, problem, arch)
+    assert configs[0] == REGISTRY.select(problem, arch).config
+    assert not any(config.broken_limit(problem, arch) for config in configs)
+
+
+@pytest.mark.parametrize("arch", ["sm80", "sm90", "gfx942"])
+def test_xla_is_the_default_unless_something_is_fused(arch):
+    def config(arrays, **options):
+        return explain(functools.partial(gemm, transpose_b=True, **options), *arrays, arch=arch)[0].config
+
+    kind = HopperGemm if arch == "sm90" else PortableGemm
+    assert config(operands(512, 1008, 1008)) is None
+    assert isinstance(config(operands(512, 1008, 1008), implementation="triton"), kind)
+    assert isinstance(config(operands(512, 1008, 1008), activation="swiglu"), kind)
+    assert isinstance(config(operands(512, 1008, 1008, fp8=FP8[0])), kind)
+
+
+@pytest.mark.parametrize(
+    "arch", [pytest.param(name, marks=pytest.mark.lowering(architecture(name).platform)) for name in CHIPS]
+)
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((8, 256, 8200), {"activation": "swiglu"}),
+        ((4096, 4096, 4096), {"activation": "gelu"}),
+        ((100, 127, 1000, "float32"), {}),
+        ((100, 512, 1024, "bfloat16", FP8[0]), {}),
+    ],
+    ids=["few rows", "large", "fp32", "fp8"],
+)
+def test_kernels_compile_and_fit(arch, shape, options):
+    chip = architecture(arch)
+    function = functools.partial(gemm, transpose_b=True, implementation="triton", **options)
+    records = explain(function, *operands(*shape), arch=arch)
+    assert all(gpu.compile_launch(record.launch).metadata.shared <= chip.shared_memory for record in records)
+
+
+@pytest.mark.parametrize(
+    ("platform", "arch"),
+    [
+        pytest.param("cuda", "sm90", marks=pytest.mark.lowering("cuda")),
+        pytest.param("rocm", "gfx942", marks=pytest.mark.lowering("rocm")),
+    ],
+)
+def test_lowers_with_its_gradient(platform, arch, monkeypatch):
+    monkeypatch.setenv("JAXATTN_ARCH", arch)
+
+    def loss(a, b):
+        return gemm(a, b, transpose_b=True, activation="silu", implementation="triton").astype(jnp.float32).sum()
+
+    lowered = jax.jit(jax.grad(loss, (0, 1))).trace(*operands(256, 384, 128)).lower(lowering_platforms=(platform,))
+    text = lowered.as_text()
+    assert text.count("@triton_kernel_call") == 3
+    assert "dot_general" not in text and "stablehlo.transpose" not in text
