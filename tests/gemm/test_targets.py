@@ -74,10 +74,11 @@ def test_xla_is_the_default_unless_something_is_fused(arch):
     ids=["few rows", "large", "fp32", "fp8"],
 )
 def test_kernels_compile_and_fit(arch, shape, options):
-    chip = architecture(arch)
     function = functools.partial(gemm, transpose_b=True, implementation="triton", **options)
     records = explain(function, *operands(*shape), arch=arch)
-    assert all(gpu.compile_launch(record.launch).metadata.shared <= chip.shared_memory for record in records)
+    assert all(
+        gpu.compile_launch(record.launch).metadata.shared <= architecture(arch).shared_memory for record in records
+    )
 
 
 @pytest.mark.parametrize(

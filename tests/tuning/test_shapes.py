@@ -82,6 +82,7 @@ def test_the_benchmark_shapes_are_a_shape_file(listed):
         ("M,N,K\n\n1,2\n", [], "line 3: k must be a positive whole number"),
         ("M,N,K\n1,2,4,096\n", [], "line 2: there are 4 cells"),
         ("M;N;K\n1;2;4.000\n", [], "line 2: k must be a positive whole number, in digits alone, got '4.000'"),
+        ("model,M,N,K\nx,1,2,3\nTotal,1,2,3\n", [], "line 3: this is a row of totals"),
         ("M,N,K\n0,2,3\n", [], "line 2: m must be"),
         ('M,N,K\n1,2,"3\n', [], "line 2: unexpected end of data"),
         ("M,N,K,dtype\n1,2,3,bf61\n", [], "line 2: dtype must be"),

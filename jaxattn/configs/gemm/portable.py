@@ -7,6 +7,9 @@ from jaxattn.configs.gemm.problem import SCALE_BLOCK, GemmProblem, estimate
 from jaxattn.configs.selection import Config, over_shared_memory
 from jaxattn.configs.tiles import cdiv, over_registers, power_of_two, powers_of_two, warp_counts
 
+_STAGE_IN_REGISTERS = ("gfx90a", "gfx942", "gfx1100", "gfx1201")
+"""These cannot copy straight into shared memory, so one stage of the pipeline needs none."""
+
 
 @dataclass(frozen=True)
 class PortableGemm(Config):
@@ -36,9 +39,10 @@ class PortableGemm(Config):
         # An operand that is converted or transposed on its way to the matrix units passes through one more copy.
         converted = problem.quantised or a_size == 4
         copy = self.step * (self.block_m + self.block_n) * max(a_size, b_size, 2) * converted
-        buffers = max(self.stages - 1, 1) if arch.platform == "rocm" else self.stages
-        padding = step // 8 if arch.platform == "rocm" and arch.name not in ("gfx90a", "gfx942") else 0
-        return buffers * (step + scales + padding) + copy
+        if arch.name in _STAGE_IN_REGISTERS:
+            return max(self.stages - 1, 1) * (step + scales) + copy
+        padding = step // 8 if arch.platform == "rocm" else 0
+        return self.stages * (step + scales + padding) + copy
 
     def broken_limit(self, problem: GemmProblem, arch: Architecture) -> str | None:
         depths = powers_of_two(32, SCALE_BLOCK) if problem.quantised else powers_of_two(16, 512)

@@ -79,6 +79,8 @@ def _rows(path: Path, lines: list[str], start: int, names: list[str], delimiter:
             )
             if any(cells[len(names) :]):
                 raise row.error(f"there are {len(cells)} cells, and the header has {len(names)}")
+            if cells[0].rstrip(":") in ("total", "totals", "grand total", "sum"):
+                raise row.error("this is a row of totals, not a shape; delete it")
             rows.append(row)
     except csv.Error as error:
         raise ValueError(f"{path}, line {start + 1 + reader.line_num}: {error}") from None
