@@ -1,20 +1,20 @@
-"""Triton attention kernels as JAX primitives. Whatever is not exported here is private."""
+"""Triton kernels for attention, GEMM, RoPE and FP8, as JAX primitives. What is not exported here is private."""
 
+from jaxattn.configs.attention.hopper import HopperAttention, HopperAttentionGrad
+from jaxattn.configs.attention.portable import PortableAttention, PortableAttentionGrad
+from jaxattn.configs.gemm.hopper import HopperGemm
+from jaxattn.configs.gemm.portable import PortableGemm
 from jaxattn.configs.quantize import QuantizeConfig
 from jaxattn.configs.rope import RopeConfig
 from jaxattn.lowering.quantized import Quantized, fp8_dtype
-from jaxattn.ops.quantize import quantize
-from jaxattn.ops.rope import qk_norm_rope_quant, rope
-from jaxattn.configs.attention.hopper import HopperAttention, HopperAttentionGrad
-from jaxattn.configs.attention.portable import PortableAttention, PortableAttentionGrad
 from jaxattn.ops.attention.core import ATTENTION_CHECKPOINT_NAMES
 from jaxattn.ops.attention.dense import flash_attention
 from jaxattn.ops.attention.drop_in import dot_product_attention
 from jaxattn.ops.attention.merge import merge_attention
 from jaxattn.ops.attention.varlen import flash_attention_varlen
-from jaxattn.configs.gemm.hopper import HopperGemm
-from jaxattn.configs.gemm.portable import PortableGemm
 from jaxattn.ops.gemm import gemm
+from jaxattn.ops.quantize import quantize
+from jaxattn.ops.rope import qk_norm_rope_quant, rope
 from jaxattn.tools.explain import explain
 from jaxattn.tools.tuning.tuner import tune
 
@@ -22,20 +22,20 @@ __all__ = [
     "ATTENTION_CHECKPOINT_NAMES",
     "HopperAttention",
     "HopperAttentionGrad",
+    "HopperGemm",
     "PortableAttention",
     "PortableAttentionGrad",
-    "dot_product_attention",
-    "flash_attention",
-    "flash_attention_varlen",
-    "merge_attention",
+    "PortableGemm",
     "QuantizeConfig",
     "Quantized",
     "RopeConfig",
+    "dot_product_attention",
     "explain",
+    "flash_attention",
+    "flash_attention_varlen",
     "fp8_dtype",
     "gemm",
-    "HopperGemm",
-    "PortableGemm",
+    "merge_attention",
     "qk_norm_rope_quant",
     "quantize",
     "rope",

@@ -5,13 +5,14 @@ import tempfile
 # Before JAX starts: tests share a GPU between processes, and `shard_map` needs several CPU devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
-# The tuned tables of whoever runs the tests must not change them.
-NO_TABLES = tempfile.TemporaryDirectory()
-os.environ["JAXATTN_CONFIG_DIR"] = NO_TABLES.name
 
 import hypothesis
 import jax
 import pytest
+
+# The tuned tables of whoever runs the tests must not change them.
+NO_TABLES = tempfile.TemporaryDirectory()
+os.environ["JAXATTN_CONFIG_DIR"] = NO_TABLES.name
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -180,11 +180,17 @@ def vary_together[T](operands: T) -> T:
     """Inside `shard_map`, marks each operand as varying over every mesh axis that any does.
 
     Call it outside the op's gradient rule: JAX then sums the gradient of a replicated operand over those axes.
+    The primitives cannot be partitioned, so it also gathers what is sharded over Explicit axes, as XLA does for Auto.
     """
+
+    def gathered(x: jax.Array) -> jax.Array:
+        sharding = jax.typeof(x).sharding
+        return jax.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
 
     def varying(x: jax.Array) -> frozenset[Any]:
         return frozenset(jax.typeof(x).manual_axis_type.varying)
 
+    operands = jax.tree.map(gathered, operands)
     axes = frozenset[Any]().union(*map(varying, jax.tree.leaves(operands)))
     return jax.tree.map(
         lambda x: jax.lax.pcast(x, tuple(axes - varying(x)), to="varying") if axes - varying(x) else x, operands

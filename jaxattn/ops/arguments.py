@@ -12,6 +12,7 @@ type Implementation = Literal["triton", "xla"] | None
 
 KERNEL_DTYPES = (jnp.float16, jnp.bfloat16, jnp.float32)
 
+_REDUCED_PRECISIONS = (None, "default", "bfloat16", "fastest", "high", "tensorfloat32", "bfloat16_3x")
 _KINDS = {"floating": jnp.floating, "integer": jnp.integer, "boolean": jnp.bool_}
 
 
@@ -37,6 +38,11 @@ def float_operands(**named: Any) -> list[jax.Array]:
         if x.dtype != arrays[first].dtype:
             raise TypeError(f"{name} must have the dtype of {first}, {arrays[first].dtype}, got {x.dtype}")
     return list(arrays.values())
+
+
+def needs_true_fp32(dtype: Any) -> bool:
+    """Whether `jax.default_matmul_precision` asks for more than three bf16 products give."""
+    return bool(dtype == jnp.float32 and jax.default_matmul_precision.value not in _REDUCED_PRECISIONS)
 
 
 def flag(name: str, value: Any) -> bool:

@@ -19,8 +19,6 @@ from jaxattn.ops.quantize import one_of
 
 type Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "swiglu"]
 
-_REDUCED_PRECISIONS = (None, "default", "bfloat16", "fastest", "high", "tensorfloat32", "bfloat16_3x")
-
 
 def gemm(
     a: jax.typing.ArrayLike | Quantized,
@@ -60,7 +58,7 @@ def gemm(
         dtype if out_dtype is None else one_of("out_dtype", out_dtype, allowed),
         transpose_b=transpose_b,
         activation=activation,
-        exact=dtype == jnp.float32 and jax.default_matmul_precision.value not in _REDUCED_PRECISIONS,
+        exact=arguments.needs_true_fp32(dtype),
     )
     if activation == "swiglu" and (n := plain.sizes(operands, options)[1]) % 2:
         raise ValueError(f'activation="swiglu" needs b to have an even N, got {n}')

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from jaxattn import flash_attention, flash_attention_varlen
-from jaxattn.lowering.attention import hopper, portable, visits
+from jaxattn.lowering.attention import visits
+from jaxattn.lowering.attention.layout import Layout
 from jaxattn.lowering.attention.operands import Operands, Options
 from tests.attention.cases import KEY, documents, ints, normal
 
@@ -30,16 +31,16 @@ def check_zero_q():
 @pytest.mark.parametrize("invariant", [check_constant_v, check_zero_q])
 def test_invariant_holds_and_fails_on_too_small_a_grid(invariant, monkeypatch):
     invariant()
-    launch = portable.launch
+    schedule = Layout.schedule
 
-    def short(kernel, programs, *args, **arguments):
-        return launch(kernel, programs - 1, *args, **arguments)
+    def one_tile_short(*args):
+        whole = schedule(*args)
+        return whole._replace(total=whole.total - 1)
 
     # A GPU would hand the output the memory of the right result above.
     litter = [jnp.full(Q.shape, 7, Q.dtype).block_until_ready() for _ in range(64)]
     del litter
-    for module in (portable, hopper):
-        monkeypatch.setattr(module, "launch", short)
+    monkeypatch.setattr(Layout, "schedule", one_tile_short)
     with pytest.raises(AssertionError):
         invariant()
 

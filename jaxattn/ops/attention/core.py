@@ -54,10 +54,10 @@ def attend(
     else:
         check_config(config, *_FORWARD, *_BACKWARD)
         forward, backward = (config, None) if isinstance(config, _FORWARD) else (None, config)
-    operands = vary_together(operands)
     if implementation == "xla":
         out, lse = _named(*plain.attention(operands, options))
     else:
+        operands = vary_together(operands)
         request = _Request(options, implementation == "triton" or config is not None, forward, backward)
         if backward is not None:  # Checked now, although the call may never be differentiated.
             jax.eval_shape(functools.partial(_check_backward, request), operands)

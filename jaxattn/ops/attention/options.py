@@ -9,12 +9,10 @@ import numpy as np
 
 from jaxattn.configs.attention.problem import MAX_LENGTH
 from jaxattn.lowering.attention.operands import Operands, Options
-from jaxattn.ops.arguments import KERNEL_DTYPES, array, flag, float_operands, is_number, static_number
+from jaxattn.ops.arguments import KERNEL_DTYPES, array, flag, float_operands, is_number, needs_true_fp32, static_number
 
 FAR = 2**30 - 1
 """Offsets and window sizes are clamped to this, so that no sum of them overflows."""
-
-_REDUCED_PRECISIONS = (None, "default", "bfloat16", "fastest", "high", "tensorfloat32", "bfloat16_3x")
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,7 @@ def with_score_options(
         scale=static_scale,
         softcap=softcap,
         dropout_rate=dropout_rate,
-        exact=operands.q.dtype == jnp.float32 and jax.default_matmul_precision.value not in _REDUCED_PRECISIONS,
+        exact=needs_true_fp32(operands.q.dtype),
         deterministic=flag("deterministic_grad", deterministic_grad),
     )
 

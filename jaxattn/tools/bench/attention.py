@@ -88,14 +88,12 @@ def _compile(case: Case) -> dict[str, Any]:
 
 
 def _layers(function: Any) -> Any:
-    def stack(x: Arrays) -> Arrays:
-        results = function(x)
-        for _ in range(1, LAYERS):
-            x, _unread = jax.lax.optimization_barrier((x, results))  # As if its inputs came from the layer before.
-            results = function(x)
-        return results
+    def layer(_: jax.Array, x: Arrays) -> Arrays:
+        # One element of each gradient becomes the next layer's input, so that no layer can be dropped or hoisted.
+        results, corner = function(x), (0, 0, 0, 0)
+        return x | {name: x[name].at[corner].set(results[name][corner]) for name in "qkv"}
 
-    return stack
+    return lambda x: jax.lax.fori_loop(0, LAYERS, layer, x)
 
 
 @jax.jit

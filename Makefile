@@ -1,0 +1,28 @@
+# The GPU extra that this machine can use, if any.
+GPU ?= $(shell if nvidia-smi -L >/dev/null 2>&1; then echo ,cuda; elif [ -e /dev/kfd ]; then echo ,rocm; fi)
+BIN := .venv/bin
+export PYTHON
+
+.PHONY: demo test lint lowering
+
+demo: .venv/installed
+	$(BIN)/jaxattn demo
+
+test: .venv/installed
+	$(BIN)/pytest --quiet --numprocesses logical --maxprocesses 8 --dist loadgroup -m "not lowering"
+
+lint: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lowering:
+	scripts/check-lowering cuda oldest
+	scripts/check-lowering rocm oldest
+	scripts/check-lowering cuda newest
+	scripts/check-lowering rocm newest
+
+.venv/installed: pyproject.toml
+	scripts/make-venv .venv --editable ".[dev$(GPU)]"
+	touch $@
