@@ -1,10 +1,12 @@
 import csv
 import re
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from jaxattn.tools.bench import attention, attention_cases
+from jaxattn.tools.bench import attention, attention_cases, attention_peers
 from jaxattn.tools.cli import app
 
 
@@ -26,6 +28,16 @@ def test_bench_attention_prints_and_saves_its_rows(tmp_path):
 def test_bench_refuses_a_missing_folder_before_it_starts(tmp_path):
     result = CliRunner().invoke(app, ["bench", "attention", "--csv", str(tmp_path / "absent" / "rows.csv")])
     assert result.exit_code == 2 and "no folder" in result.output
+
+
+def test_packed_documents_reach_cudnn_where_they_lie():
+    from jax._src.cudnn.fused_attention_stablehlo import _fix_seqlen_offsets
+
+    [case] = (case for case in attention_cases.all_cases() if case.name == "varlen")
+    tokens = np.zeros((case.batch, case.q_len, 1, 1))
+    given = map(jnp.asarray, attention_peers._packing(case).values())
+    lengths, _, offsets, _ = (np.ravel(x) for x in _fix_seqlen_offsets(*given, tokens, tokens))
+    np.testing.assert_array_equal(offsets[: lengths.size + 1], np.cumsum([0, *lengths]))
 
 
 def test_bench_will_not_time_a_wrong_result():

@@ -130,6 +130,9 @@ CASES = {
     "deterministic": case(1, 300, causal=True, deterministic_grad=True, heads=(4, 2), dims=(128, 128)),
     "deterministic-64": case(1, 300, deterministic_grad=True),
     "packed": case(1, 500, cu_seqlens=(ints(0, 1, 1, 300, 470),) * 2, causal=True, heads=(2, 1), dims=(128, 128)),
+    "packed-long": case(
+        1, 200, 1300, cu_seqlens=(ints(0, 70, 190), ints(0, 400, 1290)), causal=True, heads=(2, 1), dims=(128, 128)
+    ),
     "packed-unequal": case(
         *(1, 200, 400),
         cu_seqlens=(ints(0, 10, 150, 160, 200), ints(0, 140, 200, 200, 390)),

@@ -1,47 +1,23 @@
 """Every implementation against the oracle."""
 
 import contextlib
-from unittest import mock
 
 import hypothesis
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import strategies as st
 
 from jaxattn import HopperAttention, HopperAttentionGrad, PortableAttention, PortableAttentionGrad
-from jaxattn.configs.architectures import architecture
-from jaxattn.lowering import primitive, target
-from tests import simulator
 from tests.attention.cases import CASES, KEY, case, check, ints
-
-ON_GPU = jax.default_backend() == "gpu"
-ON_SM90 = ON_GPU and target.local_gpu().name == "sm90"
+from tests.attention.families import KERNELS, ON_SM90, sm90_kernels
 
 # The simulator is slow. These reach every branch of the sm90 kernels.
 SIMULATED = (
     *("full", "float16", "grouped", "more-queries", "split-keys", "split-queries", "dims-80-80", "dims-256-256"),
     *("window", "both-lengths", "empty-sequence", "segments", "bias", "softcap", "deterministic", "deterministic-64"),
-    *("packed-unequal", "everything-64", "everything-192", "long"),
+    *("packed-unequal", "everything-64", "everything-192", "long", "packed-long"),
 )
-
-
-@contextlib.contextmanager
-def portable_kernels():
-    choose = primitive.Op.choose
-    with mock.patch.object(primitive.Op, "choose", lambda *args, interpreted=False: choose(*args, interpreted=True)):
-        yield
-
-
-def sm90_kernels():
-    """On three units, so that each program works through several tiles."""
-    if not ON_GPU:
-        return simulator.hopper(units=3)
-    return mock.patch.object(target, "current", lambda: target.Target((architecture("sm90", 3),)))
-
-
-KERNELS = {"portable": portable_kernels, "sm90": sm90_kernels}
 
 
 @pytest.mark.parametrize(
@@ -54,8 +30,6 @@ KERNELS = {"portable": portable_kernels, "sm90": sm90_kernels}
     ],
 )
 def test_case(name, family):
-    if family == "sm90" and ON_GPU and not ON_SM90:
-        pytest.skip("needs an sm90 GPU, or a CPU to simulate one")
     with KERNELS.get(family, contextlib.nullcontext)():
         check(CASES[name], implementation="xla" if family == "xla" else "triton")
 
@@ -82,8 +56,6 @@ def test_float32_follows_the_default_precision():
     ids=["portable-split", "portable-separate", "sm90-split", "sm90-unfused"],
 )
 def test_forced_configs_give_the_same_results_and_dropout_mask(config):
-    if not config[0].portable and ON_GPU and not ON_SM90:
-        pytest.skip("needs an sm90 GPU, or a CPU to simulate one")
     forced = case(1, 200, heads=(2, 1), causal=True, sinks=np.float32([1, 0]), dropout_rate=0.3, dropout_key=KEY)
     with contextlib.nullcontext() if config[0].portable else sm90_kernels():
         check(forced, config=config)

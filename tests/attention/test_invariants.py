@@ -10,8 +10,15 @@ from jaxattn.lowering.attention import visits
 from jaxattn.lowering.attention.layout import Layout
 from jaxattn.lowering.attention.operands import Operands, Options
 from tests.attention.cases import KEY, documents, ints, normal
+from tests.attention.families import KERNELS
 
 Q, K, V = (normal(1, 200, 2, 64, dtype=jnp.bfloat16) for _ in range(3))
+
+
+@pytest.fixture(params=KERNELS)
+def each_family(request):
+    with KERNELS[request.param]():
+        yield
 
 
 def kernels(*arrays, **options):
@@ -53,11 +60,12 @@ def test_editing_one_segment_leaves_the_other_bit_identical():
     np.testing.assert_array_equal(kernels(q, k, v, segment_ids=ids)[:, 50:], kernels(*edited, segment_ids=ids)[:, 50:])
 
 
+@pytest.mark.usefixtures("each_family")
 def test_another_segment_cannot_change_the_rounding_of_a_long_one():
     """Rows that share a warp share the decision to rescale."""
-    q, k, v = (normal(1, 600, 1, 128, dtype=jnp.bfloat16) for _ in range(3))
-    ids = (np.arange(600) % 2)[None]
-    loud = np.where(ids[..., None, None] == 0, q * 30, q).astype(q.dtype)
+    q, k, v = (normal(1, size, 1, 128, dtype=jnp.bfloat16) for size in (64, 1100, 1100))
+    ids = (np.arange(64) % 2)[None], (np.arange(1100) % 2)[None]
+    loud = np.where(ids[0][..., None, None] == 0, q * 30, q).astype(q.dtype)
     np.testing.assert_array_equal(
         kernels(q, k, v, segment_ids=ids)[:, 1::2], kernels(loud, k, v, segment_ids=ids)[:, 1::2]
     )
@@ -70,19 +78,20 @@ def test_a_bias_of_the_lowest_float_is_still_a_bias():
 
 HIDING = {
     "window": lambda x: {"window": (x * 100, 0)},
-    "offset": lambda x: {"window": (None, 0), "q_offset": x * -128},
+    "offset": lambda x: {"window": (0, None), "q_offset": x * 128},
     "segments": lambda x: {"segment_ids": x * documents(128, 128, 128, ids=(9, -4, 5))},
     "mask": lambda x: {"mask": x * np.kron(np.eye(3), np.ones((128, 128))) > 0},
 }
 
 
+@pytest.mark.usefixtures("each_family")
 @pytest.mark.parametrize("name", [*HIDING, "packed"])
 def test_hidden_blocks_are_not_visited(name):
     """NaN spreads through any block that is visited, masked or not."""
     q, k, v, d_out = (normal(1, 384, 1, 64, dtype=jnp.bfloat16) for _ in range(4))
-    poisoned = slice(256, None) if name == "offset" else slice(128)
-    clean = slice(256, None)
-    v[:, poisoned] = np.nan
+    v[:, :128] = np.nan
+    # With the offset, the last tile sees nothing at all. On sm90 such a tile still takes one, wholly masked, step.
+    clean = slice(128, 256) if name == "offset" else slice(256, None)
 
     @jax.jit
     def run(traced_one, q, k, v):

@@ -11,18 +11,18 @@ import pytest
 from jaxattn import flash_attention
 from tests.accuracy import assert_accurate
 from tests.attention.cases import case, check, references
-from tests.attention.test_cases import portable_kernels
+from tests.attention.families import portable_kernels
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("memory")]
 
 
 @pytest.fixture(params=["dispatch", "portable"])
-def each_family(request):
+def dispatched_and_portable(request):
     with portable_kernels() if request.param == "portable" else contextlib.nullcontext():
         yield
 
 
-families = pytest.mark.usefixtures("each_family")
+families = pytest.mark.usefixtures("dispatched_and_portable")
 
 
 def random(seed, *shape):

@@ -52,7 +52,8 @@ def _packing(case: Case) -> dict[str, np.ndarray]:
     documents = case.documents or []
     most = max(map(len, documents))
     lengths = np.array([row + [-1] * (most - len(row)) for row in documents], np.int32)
-    offsets = np.array([[0, *np.cumsum(row)] + [-1] * (most - len(row)) for row in documents], np.int32)
+    # Starts only. JAX joins the examples' offsets, so an end would count as one more document.
+    offsets = np.array([[0, *np.cumsum(row[:-1])] + [-1] * (most + 1 - len(row)) for row in documents], np.int32)
     return {"q_seqlen": lengths, "kv_seqlen": lengths, "q_offsets": offsets, "kv_offsets": offsets}
 
 
