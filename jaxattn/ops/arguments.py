@@ -13,7 +13,7 @@ type Implementation = Literal["triton", "xla"] | None
 KERNEL_DTYPES = (jnp.float16, jnp.bfloat16, jnp.float32)
 
 _REDUCED_PRECISIONS = (None, "default", "bfloat16", "fastest", "high", "tensorfloat32", "bfloat16_3x")
-_KINDS = {"floating": jnp.floating, "integer": jnp.integer, "boolean": jnp.bool_}
+_KINDS: dict[str, Any] = {"floating": jnp.floating, "integer": jnp.integer, "boolean": jnp.bool_}
 
 
 def array(name: str, value: Any, kind: Literal["floating", "integer", "boolean"]) -> jax.Array:

@@ -10,9 +10,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
-from jaxattn.kernels.attention.hopper.pipeline import Ring, await_full, make_ring, release, reserve, stage
 from jaxattn.kernels.gemm.epilogue import finished
 from jaxattn.kernels.gemm.tiles import SCALE_BLOCK, Grid, Scales, Tile, locate, scale_pointers
+from jaxattn.kernels.pipeline import Ring, await_full, make_ring, release, reserve, stage
 
 ROWS = gl.constexpr(64)
 """Of a warpgroup's product."""

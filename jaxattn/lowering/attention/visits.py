@@ -31,9 +31,9 @@ def classify(operands: Operands, options: Options, block_q: int, block_k: int) -
         some, every = some & shared, every & same
     some, every = some[..., None, :, :], every[..., None, :, :]
     if operands.mask is not None:
-        blocks = _blocks(_blocks(operands.mask.astype(jnp.int32), block_k), block_q, axis=-3)
+        blocks = _blocks(_blocks(operands.mask, block_k), block_q, axis=-3)
         # One pass over the mask gives both answers.
-        count = blocks.sum(-3).sum(-1)
+        count = blocks.sum(-3, dtype=jnp.int32).sum(-1)
         some, every = some & (count > 0), every & (count == blocks.shape[-3] * blocks.shape[-1])
     return some, every
 

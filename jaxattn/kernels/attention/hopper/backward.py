@@ -37,7 +37,13 @@ from jaxattn.kernels.attention.hopper.matrices import (
     start_outer,
     zeros,
 )  # fmt: skip
-from jaxattn.kernels.attention.hopper.pipeline import (
+from jaxattn.kernels.attention.portable.rows import head_start, store_rows
+from jaxattn.kernels.attention.portable.statistics import row_block
+from jaxattn.kernels.attention.records import Scene, Schedule
+from jaxattn.kernels.attention.scores import dropped
+from jaxattn.kernels.attention.softmax import score_gradient
+from jaxattn.kernels.attention.tiles import locate, of_example
+from jaxattn.kernels.pipeline import (
     WARPGROUP,
     Ring,
     await_free,
@@ -49,12 +55,6 @@ from jaxattn.kernels.attention.hopper.pipeline import (
     stage,
     stages,
 )  # fmt: skip
-from jaxattn.kernels.attention.portable.rows import head_start, store_rows
-from jaxattn.kernels.attention.portable.statistics import row_block
-from jaxattn.kernels.attention.records import Scene, Schedule
-from jaxattn.kernels.attention.scores import dropped
-from jaxattn.kernels.attention.softmax import score_gradient
-from jaxattn.kernels.attention.tiles import locate, of_example
 
 
 class Plan(NamedTuple):

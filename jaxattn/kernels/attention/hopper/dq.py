@@ -16,7 +16,6 @@ from jaxattn.kernels.attention.hopper.matrices import (
     store,
     zeros,
 )  # fmt: skip
-from jaxattn.kernels.attention.hopper.pipeline import await_full, release, resident, stages
 from jaxattn.kernels.attention.hopper.query_major import Inputs, Queues, bias_of, load, make_queues
 from jaxattn.kernels.attention.portable.rows import head_start
 from jaxattn.kernels.attention.portable.statistics import Statistics, load_statistics
@@ -24,6 +23,7 @@ from jaxattn.kernels.attention.records import Scene, Schedule
 from jaxattn.kernels.attention.scores import hide, scores
 from jaxattn.kernels.attention.softmax import score_gradient, weights, within_length
 from jaxattn.kernels.attention.tiles import block_start, locate
+from jaxattn.kernels.pipeline import await_full, release, resident, stages
 
 
 @gluon.jit

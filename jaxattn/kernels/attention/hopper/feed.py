@@ -9,9 +9,9 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from jaxattn.kernels.attention.hopper.pipeline import Ring, await_free, await_full, make_ring, publish, release, stage
 from jaxattn.kernels.attention.records import Schedule
 from jaxattn.kernels.attention.tiles import deal
+from jaxattn.kernels.pipeline import Ring, await_free, await_full, make_ring, publish, release, stage
 
 
 class Feed(NamedTuple):

@@ -25,13 +25,13 @@ from jaxattn.kernels.attention.hopper.matrices import (
     store,
     zeros,
 )  # fmt: skip
-from jaxattn.kernels.attention.hopper.pipeline import await_full, release, stages
 from jaxattn.kernels.attention.hopper.query_major import Inputs, Queues, bias_of, load, make_queues
 from jaxattn.kernels.attention.portable.rows import head_start
 from jaxattn.kernels.attention.records import Scene, Schedule
 from jaxattn.kernels.attention.scores import dropped, hide, scores
 from jaxattn.kernels.attention.softmax import conclude, within_length
 from jaxattn.kernels.attention.tiles import Tile, Walk, block_start, locate
+from jaxattn.kernels.pipeline import await_full, release, stages
 
 # Warpgroup g waits for its turn at named barrier 12 + g. Triton's own have lower numbers.
 _GROUP = "{ .reg .u32 g; .reg .pred p; mov.u32 g, %tid.x; shr.u32 g, g, 7; "

@@ -13,12 +13,12 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from jaxattn.kernels.attention.hopper.feed import Feed, announce, draw, make_feed
 from jaxattn.kernels.attention.hopper.matrices import ROWS, allocate, copy, copy_bias, product_layout, size_of, store
-from jaxattn.kernels.attention.hopper.pipeline import WARPGROUP, Ring, make_ring, reserve, stage, stages
 from jaxattn.kernels.attention.portable.rows import head_start
 from jaxattn.kernels.attention.records import Operand, Scene, Schedule
 from jaxattn.kernels.attention.scores import Block, dropout_gain, hide, load_bias, scores
 from jaxattn.kernels.attention.softmax import weights
 from jaxattn.kernels.attention.tiles import Tile, Walk, block_start, deal, locate
+from jaxattn.kernels.pipeline import WARPGROUP, Ring, make_ring, reserve, stage, stages
 
 
 class Inputs(NamedTuple):

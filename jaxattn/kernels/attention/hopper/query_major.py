@@ -12,10 +12,10 @@ from triton.experimental.gluon import language as gl
 
 from jaxattn.kernels.attention.hopper.feed import Feed, announce, draw, follow, make_feed
 from jaxattn.kernels.attention.hopper.matrices import allocate, copy, copy_bias, product_layout, size_of
-from jaxattn.kernels.attention.hopper.pipeline import Ring, make_ring, reserve, stage, stages
 from jaxattn.kernels.attention.records import Operand, Scene, Schedule
 from jaxattn.kernels.attention.scores import Block, load_bias
 from jaxattn.kernels.attention.tiles import Tile, block_start, deal, locate
+from jaxattn.kernels.pipeline import Ring, make_ring, reserve, stage, stages
 
 
 class Depths(NamedTuple):

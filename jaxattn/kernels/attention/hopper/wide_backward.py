@@ -29,7 +29,11 @@ from jaxattn.kernels.attention.hopper.matrices import (
     start_outer,
     zeros,
 )  # fmt: skip
-from jaxattn.kernels.attention.hopper.pipeline import (
+from jaxattn.kernels.attention.records import Scene, Schedule
+from jaxattn.kernels.attention.scores import dropped
+from jaxattn.kernels.attention.softmax import score_gradient
+from jaxattn.kernels.attention.tiles import locate
+from jaxattn.kernels.pipeline import (
     WARPGROUP,
     Ring,
     await_free,
@@ -41,10 +45,6 @@ from jaxattn.kernels.attention.hopper.pipeline import (
     stage,
     stages,
 )  # fmt: skip
-from jaxattn.kernels.attention.records import Scene, Schedule
-from jaxattn.kernels.attention.scores import dropped
-from jaxattn.kernels.attention.softmax import score_gradient
-from jaxattn.kernels.attention.tiles import locate
 
 
 @gluon.jit

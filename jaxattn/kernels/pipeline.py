@@ -1,4 +1,4 @@
-"""How the warps of a persistent program hand each other buffers.
+"""How the warps of an sm90 program hand each other buffers.
 
 Waits and arrivals are written in PTX. Around its own, Gluon makes all the warps of a role wait for one another, which
 would keep two warpgroups from running out of step.
