@@ -1,4 +1,4 @@
-"""Arithmetic for the tiles of memory-bound kernels."""
+"""Arithmetic for tiles."""
 
 from jaxattn.configs.architectures import Architecture
 

@@ -108,6 +108,14 @@ class Launch:
         return sorted((b for b in self.buffers if b.result is not None), key=lambda b: b.result or 0)
 
 
+def compiler_options(arch: Architecture, warps: int, stages: int, waves_per_eu: int) -> dict[str, int]:
+    """For a portable kernel that multiplies matrices."""
+    options = {"num_warps": warps, "num_stages": stages}
+    if arch.platform == "rocm":
+        options |= {"waves_per_eu": waves_per_eu, "matrix_instr_nonkdim": 16}
+    return options
+
+
 def launch(
     kernel: Any, programs: int, arch: Architecture, options: Mapping[str, Any], /, **arguments: Any
 ) -> list[jax.Array]:

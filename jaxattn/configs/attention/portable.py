@@ -7,6 +7,7 @@ from typing import NamedTuple
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.attention.problem import MAX_SPLITS, AttentionProblem
 from jaxattn.configs.selection import Choice, Config, over_shared_memory
+from jaxattn.configs.tiles import power_of_two, warp_counts
 
 BLOCKS = (16, 32, 64, 128, 256)
 STAGES = range(1, 6)
@@ -86,12 +87,11 @@ class PortableAttentionGrad(Config):
 
 
 def _warps(arch: Architecture) -> tuple[int, ...]:
-    # jaxlib's ROCm launcher counts in 64 threads.
-    return (2, 4, 8, 16) if arch.platform == "rocm" and arch.wave_size == 32 else (1, 2, 4, 8, 16)
+    return tuple(warps for warps in warp_counts(arch) if warps <= 16)
 
 
 def _padded(width: int) -> int:
-    return max(16, 1 << (width - 1).bit_length())
+    return max(16, power_of_two(width))
 
 
 def shared_memory(loop: Loop, problem: AttentionProblem, arch: Architecture, backward: bool) -> int:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from jaxattn.configs.architectures import Architecture
+from jaxattn.configs.tiles import cdiv
 
 MAX_HEAD_DIM = 256
 MAX_LENGTH = 2**29
@@ -63,10 +64,10 @@ class AttentionProblem:
         return max(0, min(middle + upper + 1, self.kv_size) - max(middle + lower, 0))
 
     def query_tiles(self, rows: int) -> int:
-        return self.examples * self.q_heads * -(-self.q_size // rows)
+        return self.examples * self.q_heads * cdiv(self.q_size, rows)
 
     def key_tiles(self, rows: int) -> int:
-        return self.examples * self.kv_heads * -(-self.kv_size // rows)
+        return self.examples * self.kv_heads * cdiv(self.kv_size, rows)
 
     def too_large(self) -> str | None:
         """Why no kernel can run this, if so."""

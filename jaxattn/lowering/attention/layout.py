@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.attention.problem import AttentionProblem
+from jaxattn.configs.tiles import cdiv
 from jaxattn.kernels.attention.records import TOKEN_PADDING, Dropout, Operand, Plane, Scene, Schedule, Spec, Tiling
 from jaxattn.lowering.attention import visits
 from jaxattn.lowering.attention.operands import Operands, Options, setting
@@ -90,10 +91,10 @@ class Layout:
         together = L2_BYTES // (problem.kv_size * row_bytes) * problem.group
         if tiling.key_major:
             size, together = problem.kv_size, L2_BYTES // (problem.q_size * tiling.sharing * 2 * row_bytes)
-        tiles = -(-size // tiling.own)
+        tiles = cdiv(size, tiling.own)
         # With too few tiles in the last group, its heaviest would finish long after the rest.
         enough = self.arch.units * (1 if tiling.key_major else 2)
-        together = max(together, -(-enough // tiles)) if problem.uneven else 1
+        together = max(together, cdiv(enough, tiles)) if problem.uneven else 1
         listed = None
         if visits.needs_list(self.operands):
             listed = self.plane(visits.visit_list(self.operands, self.options, tiling))

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxattn.configs.tiles import cdiv
 from jaxattn.lowering.attention.operands import Operands, Options, setting
 
 CHUNK = 256
@@ -21,7 +22,7 @@ def attention(operands: Operands, options: Options) -> tuple[jax.Array, jax.Arra
         return _chunk(operands, options, jnp.arange(size, dtype=jnp.int32))
 
     # The last chunk repeats the last query, and the repeats are cut off.
-    rows = jnp.minimum(jnp.arange(-(-size // CHUNK) * CHUNK, dtype=jnp.int32), size - 1).reshape(-1, CHUNK)
+    rows = jnp.minimum(jnp.arange(cdiv(size, CHUNK) * CHUNK, dtype=jnp.int32), size - 1).reshape(-1, CHUNK)
     # In fp32, so that the gradients of k and v are summed over the chunks before they are rounded.
     wide = operands._replace(k=operands.k.astype(jnp.float32), v=operands.v.astype(jnp.float32))
     out, lse = jax.lax.map(jax.checkpoint(lambda rows: _chunk(wide, options, rows)), rows)

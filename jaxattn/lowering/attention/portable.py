@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn.configs.attention.portable import Loop, PortableAttention, PortableAttentionGrad, bias_loop
+from jaxattn.configs.tiles import cdiv
 from jaxattn.kernels.attention.portable import statistics as statistics_kernel
 from jaxattn.kernels.attention.portable.backward import attention_dkdv, attention_dq
 from jaxattn.kernels.attention.portable.bias import attention_dbias
@@ -19,7 +20,7 @@ from jaxattn.lowering.attention import visits
 from jaxattn.lowering.attention.layout import Layout
 from jaxattn.lowering.attention.operands import Residuals
 from jaxattn.lowering.batch import per_example
-from jaxattn.lowering.launch import Output, Stride, launch
+from jaxattn.lowering.launch import Output, Stride, compiler_options, launch
 
 ROWS = statistics_kernel.ROWS.value
 
@@ -46,7 +47,7 @@ def backward(
 def statistics(layout: Layout, residuals: Residuals, block: int, dq_width: int = 0) -> tuple[Statistics, Any]:
     """Row statistics that can be read in whole blocks; and, given their width, cleared sums for dQ."""
     problem, block = layout.problem, max(block, ROWS, bias_loop(layout.problem, layout.arch).own)
-    rows, sequences = -(-problem.q_size // block) * block, problem.examples * problem.q_heads
+    rows, sequences = cdiv(problem.q_size, block) * block, problem.examples * problem.q_heads
     out, lse, d_out, d_lse = (None if x is None else per_example(x, layout.batch) for x in residuals[1:])
     data, *dq_sums = launch(
         *(attention_statistics, sequences * rows // ROWS, layout.arch, {"num_warps": 8}),
@@ -78,8 +79,8 @@ def bias_gradient(layout: Layout, d_out: jax.Array, stats: Statistics, shape: tu
     if problem.uneven:
         seen = layout.plane(visits.classify(operands, layout.options, loop.own, loop.step)[0])
     [d_bias] = launch(
-        *(attention_dbias, len(sharers) * -(-rows // loop.own) * -(-columns // loop.step), layout.arch),
-        _compiler_options(layout, loop, 0),
+        *(attention_dbias, len(sharers) * cdiv(rows, loop.own) * cdiv(columns, loop.step), layout.arch),
+        compiler_options(layout.arch, loop.warps, loop.stages, 0),
         **_inputs(layout, loop, key_major=False),
         d_out=layout.operand(d_out),
         statistics=stats,
@@ -98,17 +99,10 @@ def _inputs(layout: Layout, loop: Loop, key_major: bool) -> dict[str, Any]:
     return {"q": q, "k": k, "v": v, "scene": layout.scene, "spec": layout.spec, "tiling": tiling}
 
 
-def _compiler_options(layout: Layout, loop: Loop, waves_per_eu: int) -> dict[str, int]:
-    options = {"num_warps": loop.warps, "num_stages": loop.stages}
-    if layout.arch.platform == "rocm":
-        options |= {"waves_per_eu": waves_per_eu, "matrix_instr_nonkdim": 16}
-    return options
-
-
 def _walk(
     kernel: Any, layout: Layout, loop: Loop, key_major: bool, splits: int, waves_per_eu: int, **arguments: Any
 ) -> list[jax.Array]:
     inputs = _inputs(layout, loop, key_major)
     schedule = layout.schedule(inputs["tiling"], splits)
-    options = _compiler_options(layout, loop, waves_per_eu)
+    options = compiler_options(layout.arch, loop.warps, loop.stages, waves_per_eu)
     return launch(kernel, schedule.total, layout.arch, options, schedule=schedule, **inputs, **arguments)

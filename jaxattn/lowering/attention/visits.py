@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jaxattn.configs.tiles import cdiv
 from jaxattn.kernels.attention.records import Tiling
 from jaxattn.lowering.attention.operands import Operands, Options
 from jaxattn.lowering.attention.plain import key_range
@@ -20,9 +21,9 @@ def classify(operands: Operands, options: Options, block_q: int, block_k: int) -
     Both are `[..., Hq or 1, query blocks, key blocks]`, with batch axes that broadcast.
     """
     q_size, kv_size = operands.q.shape[-3], operands.k.shape[-3]
-    rows = jnp.arange(-(-q_size // block_q) * block_q, dtype=jnp.int32).reshape((1,) * (operands.q.ndim - 3) + (-1,))
-    first, last = (_blocks(x, block_q)[..., None, :] for x in key_range(operands, options, rows.ravel()))
-    low = jnp.arange(0, kv_size, block_k, dtype=jnp.int32).reshape((1,) * rows.ndim + (-1,))
+    rows = jnp.arange(cdiv(q_size, block_q) * block_q, dtype=jnp.int32)
+    first, last = (_blocks(x, block_q)[..., None, :] for x in key_range(operands, options, rows))
+    low = jnp.arange(0, kv_size, block_k, dtype=jnp.int32).reshape((1,) * (operands.q.ndim - 2) + (-1,))
     high = low + block_k - 1
     some = (first.min(-1) <= high) & (low <= last.max(-1))
     every = (first.max(-1) <= low) & (high <= last.min(-1))

@@ -18,7 +18,7 @@ from jaxattn.kernels.gemm import epilogue, hopper, portable
 from jaxattn.kernels.gemm.tiles import Batched, Grid, Scales
 from jaxattn.lowering.batch import example_table
 from jaxattn.lowering.gemm.plain import Operands, Options, plain_dtype
-from jaxattn.lowering.launch import TRITON_TYPES, Descriptor, Output, Stride, launch
+from jaxattn.lowering.launch import TRITON_TYPES, Descriptor, Output, Stride, compiler_options, launch
 from jaxattn.lowering.quantized import E4M3_FNUZ, Quantized
 
 _BAND_ROWS = 2048
@@ -65,9 +65,7 @@ class Product:
         problem, arch, (a, b, _) = self.problem, self.arch, self.operands
         block_n = config.block_n // 2 if activation == "swiglu" else config.block_n
         dtype = a.dtype if problem.native_fp8(arch) else plain_dtype(a, b)
-        options = {"num_warps": config.warps, "num_stages": config.stages}
-        if arch.platform == "rocm":
-            options |= {"waves_per_eu": config.waves_per_eu, "matrix_instr_nonkdim": 16}
+        options = compiler_options(arch, config.warps, config.stages, config.waves_per_eu)
         grid = self._grid(config, block_n, out)
         plan = portable.Plan(
             *(config.block_m, block_n, config.block_k, config.slices),
