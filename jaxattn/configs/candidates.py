@@ -24,7 +24,7 @@ def _neighbours(config: Config, problem: Any, arch: Architecture) -> Iterator[Co
     by_field = [
         [
             other
-            for new in _near(name, value)
+            for new in _near(name, value, arch)
             if not (other := replace(config, **{name: new})).broken_limit(problem, arch)
         ]
         for name, value in asdict(config).items()
@@ -32,7 +32,9 @@ def _neighbours(config: Config, problem: Any, arch: Architecture) -> Iterator[Co
     return filter(None, chain.from_iterable(zip_longest(*by_field)))
 
 
-def _near(name: str, value: int) -> list[Any]:
+def _near(name: str, value: int, arch: Architecture) -> list[Any]:
+    if name == "chiplets":
+        return [count for count in {1, arch.chiplets} if count != value]
     if isinstance(value, bool):
         return [not value]
     values = (value + 1, value - 1) if name.endswith("stages") or value < 2 else (value * 2, value // 2, value * 3 // 2)

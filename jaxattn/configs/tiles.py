@@ -24,6 +24,16 @@ def warp_counts(arch: Architecture) -> tuple[int, ...]:
     return powers_of_two(64 // arch.wave_size if arch.platform == "rocm" else 1, 1024 // arch.wave_size)
 
 
+def amd_switches(arch: Architecture) -> dict[str, tuple[int, ...] | range]:
+    """The values allowed in the config fields that are there for AMD. Any chip can run programs in chiplet order."""
+    nvidia = arch.platform == "cuda"
+    return {
+        "waves_per_eu": (0,) if nvidia else range(9),
+        "buffer_loads": (False,) if nvidia else (False, True),
+        "chiplets": range(1, 17),
+    }
+
+
 def over_registers(elements: int, warps: int, arch: Architecture) -> str | None:
     each = elements // (warps * arch.wave_size)
     return (

@@ -38,11 +38,17 @@ if _cache_dir is not None:
 
 _ROCM_LAUNCHER_WAVE = 64
 
+MAX_BUFFER_BYTES = 2**31 - 16
+"""AMD's buffer loads and stores take 32-bit offsets, and skip a masked element by giving it one that is too large."""
+
 
 def compile_launch(launch: Launch) -> CompiledKernel:
     """Needs no GPU. Triton keeps the result in its disk cache."""
     constants: dict[tuple[int, ...], Any] = {}
     hints: dict[tuple[int, ...], Any] = {}
+    # Triton's default for fusing multiplies with adds differs between its releases.
+    options = {"enable_fp_fusion": True, **dict(launch.options)}
+    buffer_loads = options.pop("buffer_loads", launch.arch.platform == "rocm")
 
     def type_of(value: Any, path: tuple[int, ...], constexpr: bool = False) -> Any:
         if constexpr or value is None:
@@ -57,14 +63,14 @@ def compile_launch(launch: Launch) -> CompiledKernel:
         if isinstance(value, Buffer) or (isinstance(value, Stride) and value % 16 == 0):
             hints[path] = [["tt.divisibility", 16]]
         if isinstance(value, Buffer):
+            if buffer_loads and value.nbytes <= MAX_BUFFER_BYTES:
+                hints[path].append(["tt.pointer_range", 32])
             return "*" + TRITON_TYPES[value.dtype]
         return TRITON_TYPES[scalar_dtype(value)]
 
     kernel = launch.kernel
     signature = {p.name: type_of(launch.arguments[p.num], (p.num,), p.is_constexpr) for p in kernel.params}
     source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, hints)
-    # Triton's default for fusing multiplies with adds differs between its releases.
-    options = {"enable_fp_fusion": True, **dict(launch.options)}
     with LANGUAGE_LOCK:
         compiled = triton.compile(source, target=_target(launch.arch), options=options)
     if limit := over_shared_memory(compiled.metadata.shared, launch.arch):

@@ -108,11 +108,13 @@ class Launch:
         return sorted((b for b in self.buffers if b.result is not None), key=lambda b: b.result or 0)
 
 
-def compiler_options(arch: Architecture, warps: int, stages: int, waves_per_eu: int) -> dict[str, int]:
-    """For a portable kernel that multiplies matrices."""
+def compiler_options(
+    arch: Architecture, warps: int, stages: int, waves_per_eu: int, buffer_loads: bool = True
+) -> dict[str, int]:
+    """For a portable kernel that multiplies matrices. `buffer_loads` is our own option, and is on unless given."""
     options = {"num_warps": warps, "num_stages": stages}
     if arch.platform == "rocm":
-        options |= {"waves_per_eu": waves_per_eu, "matrix_instr_nonkdim": 16}
+        options |= {"waves_per_eu": waves_per_eu, "matrix_instr_nonkdim": 16, "buffer_loads": buffer_loads}
     return options
 
 

@@ -7,12 +7,11 @@ from typing import NamedTuple
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.attention.problem import MAX_SPLITS, AttentionProblem
 from jaxattn.configs.selection import Choice, Config, over_shared_memory
-from jaxattn.configs.tiles import power_of_two, warp_counts
+from jaxattn.configs.tiles import amd_switches, power_of_two, warp_counts
 
 BLOCKS = (16, 32, 64, 128, 256)
 STAGES = range(1, 6)
 SPLITS = range(1, MAX_SPLITS + 1)
-WAVES = range(9)
 
 
 class Loop(NamedTuple):
@@ -36,6 +35,14 @@ class PortableAttention(Config):
     """Cuts each query tile's keys into so many parts, to be merged afterwards."""
     waves_per_eu: int = 0
     """AMD only: the occupancy that the compiler should leave registers for. 0 leaves it free."""
+    chiplets: int = 1
+    """Numbers the programs so that those of one head share the cache of one of so many chiplets."""
+    paired: bool = False
+    """A program takes a light tile and a heavy one, which evens out causal work."""
+    reverse: bool = False
+    """Walks the keys from the diagonal down."""
+    buffer_loads: bool = False
+    """AMD only: reads and writes arrays under 2 GiB with 32-bit offsets."""
 
     @property
     def loop(self) -> Loop:
@@ -45,7 +52,7 @@ class PortableAttention(Config):
         return (
             problem.too_large()
             or self.outside(block_q=BLOCKS, block_k=BLOCKS, warps=_warps(arch), stages=STAGES, splits=SPLITS)
-            or self.outside(waves_per_eu=(0,) if arch.platform == "cuda" else WAVES)
+            or self.outside(**amd_switches(arch))
             or over_shared_memory(shared_memory(self.loop, problem, arch, backward=False), arch)
         )
 
@@ -67,6 +74,11 @@ class PortableAttentionGrad(Config):
     waves_per_eu: int = 0
     separate_dv: bool = False
     """dK and dV get a launch each, for head dims at which both would not fit in registers."""
+    # As in `PortableAttention`. Only the dQ kernel walks keys, so `reverse` is for that one.
+    chiplets: int = 1
+    paired: bool = False
+    reverse: bool = False
+    buffer_loads: bool = False
 
     @property
     def dq(self) -> Loop:
@@ -81,7 +93,7 @@ class PortableAttentionGrad(Config):
             problem.too_large()
             or self.outside(dq_block_q=BLOCKS, dq_block_k=BLOCKS, dq_warps=_warps(arch), dq_stages=STAGES)
             or self.outside(dkdv_block_k=BLOCKS, dkdv_block_q=BLOCKS, dkdv_warps=_warps(arch), dkdv_stages=STAGES)
-            or self.outside(splits=SPLITS, waves_per_eu=(0,) if arch.platform == "cuda" else WAVES)
+            or self.outside(splits=SPLITS, **amd_switches(arch))
             or over_shared_memory(max(shared_memory(x, problem, arch, True) for x in (self.dq, self.dkdv)), arch)
         )
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.gemm.problem import SCALE_BLOCK, GemmProblem, estimate
 from jaxattn.configs.selection import Config, over_shared_memory
-from jaxattn.configs.tiles import cdiv, over_registers, power_of_two, powers_of_two, warp_counts
+from jaxattn.configs.tiles import amd_switches, cdiv, over_registers, power_of_two, powers_of_two, warp_counts
 
 _STAGE_IN_REGISTERS = ("gfx90a", "gfx942", "gfx1100", "gfx1201")
 """These cannot copy straight into shared memory, so one stage of the pipeline needs none."""
@@ -26,6 +26,10 @@ class PortableGemm(Config):
     """For M up to 16: a step takes so many blocks of K, one for each warp."""
     waves_per_eu: int = 0
     """AMD only: the occupancy that the compiler should leave registers for. 0 leaves it free."""
+    chiplets: int = 1
+    """Numbers the programs so that neighbouring tiles share the cache of one of so many chiplets."""
+    buffer_loads: bool = False
+    """AMD only: reads and writes arrays under 2 GiB with 32-bit offsets."""
 
     @property
     def step(self) -> int:
@@ -52,7 +56,7 @@ class PortableGemm(Config):
             or self.outside(block_m=powers_of_two(16, 256), block_n=powers_of_two(32 if problem.gated else 16, 256))
             or self.outside(block_k=depths, warps=warp_counts(arch), stages=range(1, 9))
             or self.outside(slices=(1, self.warps) if self.block_m == 16 else (1,))
-            or self.outside(waves_per_eu=range(9) if arch.platform == "rocm" else (0,))
+            or self.outside(**amd_switches(arch))
             or problem.bad_splits(self.splits, self.step)
             or over_registers(sums, self.warps, arch)
             or over_shared_memory(self.shared_memory(problem, arch), arch)
@@ -85,7 +89,8 @@ def _tilings(problem: GemmProblem, arch: Architecture) -> list[PortableGemm]:
             tiles.append((256, 128, 8) if arch.platform == "rocm" else (128, 256, 8))
         depth = 128 if problem.quantised else 128 // problem.itemsizes[0]
         tilings = [PortableGemm(rows, columns, depth, warps, stages) for rows, columns, warps in tiles]
-    return [replace(config, waves_per_eu=waves) for config in tilings]
+    amd = arch.platform == "rocm"
+    return [replace(config, waves_per_eu=waves, chiplets=arch.chiplets, buffer_loads=amd) for config in tilings]
 
 
 def ranked(problem: GemmProblem, arch: Architecture) -> list[PortableGemm]:

@@ -29,6 +29,10 @@ class Tiling(NamedTuple):
     """Whether a tile that sees nothing still takes one, wholly masked, step."""
     sharing: int = 1
     """Key-major only: the query heads that one program sums over. Each such set has its own dK and dV."""
+    # The portable kernels' order of work. `PortableAttention` describes these.
+    chiplets: int = 1
+    paired: bool = False
+    reverse: bool = False
 
 
 class Operand(NamedTuple):
@@ -91,6 +95,7 @@ class Schedule(NamedTuple):
     """How a launch's tiles are numbered."""
 
     total: Any
+    """Of tiles, or of pairs if they are paired."""
     heads: Any
     """Of all examples and parts."""
     tiles: Any
@@ -102,4 +107,5 @@ class Schedule(NamedTuple):
     """Each tile's walk is cut into so many parts, each with an output of its own; or None."""
     visits: Any
     """A `Plane` with a row for each tile: its number of edge blocks, its number of blocks, then the blocks, edges
-    first. None where arithmetic finds them."""
+    first. If tiles are paired, row `r` ends with the tile that has rank `r` by weight. None where arithmetic finds
+    them."""

@@ -101,11 +101,13 @@ def visits_of(visits: Plane, tile: Tile, tiling: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def deal(index: tl.tensor, schedule: Schedule) -> tuple:
+def deal(index: tl.tensor, schedule: Schedule, PAIRED: tl.constexpr = False) -> tuple:
     """Where tile number `index` lies: which head of which example, as one number, and its rank there by weight."""
     # Counted from the end, so that the group that is short of heads comes first and the last is well balanced.
     to_go = (schedule.total - 1 - index).to(tl.uint32)
     tiles, group = schedule.tiles.to(tl.uint32), schedule.group.to(tl.uint32)
+    if PAIRED:  # Only the lighter half is dealt.
+        tiles = (tiles + 1) // 2
     first_head = to_go // (group * tiles) * group
     width = tl.minimum(group, schedule.heads.to(tl.uint32) - first_head)
     within = to_go - first_head * tiles
@@ -124,6 +126,9 @@ def locate(place: tl.tuple, scene: Scene, schedule: Schedule, spec: tl.constexpr
     example = slot
     if schedule.splits is not None:
         example = slot % schedule.examples
+    if tiling.paired and schedule.visits is not None:
+        ranks = plane_start(schedule.visits, example, head) + schedule.visits.columns - 1
+        rank = tl.load(ranks + place[1].to(tl.int64) * schedule.visits.columns)
     tile = tile_at(scene, example, head, rank * tiling.own, tiling)
 
     if schedule.visits is None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from jaxattn.kernels.chiplets import chiplet_order
 from jaxattn.kernels.gemm.epilogue import finished
 from jaxattn.kernels.gemm.tiles import SCALE_BLOCK, Batched, Grid, Scales, locate, of_example, scale_pointers
 
@@ -26,13 +27,6 @@ class Plan(NamedTuple):
     precision: str
     activation: str | None
     chiplets: int
-
-
-@triton.jit
-def _chiplet_order(CHIPLETS: tl.constexpr) -> tl.tensor:
-    """Programs go to chiplets in turn. This numbers them so that neighbouring tiles share a chiplet's cache."""
-    chiplet, programs = tl.program_id(0) % CHIPLETS, tl.num_programs(0)
-    return chiplet * (programs // CHIPLETS) + tl.minimum(chiplet, programs % CHIPLETS) + tl.program_id(0) // CHIPLETS
 
 
 @triton.jit
@@ -78,7 +72,7 @@ def gemm(
 ) -> None:  # fmt: skip
     HALVES: tl.constexpr = 2 if plan.activation == "swiglu" else 1
     STEP: tl.constexpr = plan.slices * plan.block_k
-    tile = locate(_chiplet_order(plan.chiplets), grid, plan.block_m, plan.block_n)
+    tile = locate(chiplet_order(plan.chiplets), grid, plan.block_m, plan.block_n)
     rows = (tile.row + tl.arange(0, plan.block_m))[:, None]
     column_numbers = tile.column + tl.arange(0, plan.block_n)
     columns, width = column_numbers[None, :], HALVES * grid.n

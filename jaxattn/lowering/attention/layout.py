@@ -92,11 +92,17 @@ class Layout:
         if tiling.key_major:
             size, together = problem.kv_size, L2_BYTES // (problem.q_size * tiling.sharing * 2 * row_bytes)
         tiles = cdiv(size, tiling.own)
+        programs = cdiv(tiles, 2) if tiling.paired else tiles
         # With too few tiles in the last group, its heaviest would finish long after the rest.
         enough = self.arch.units * (1 if tiling.key_major else 2)
-        together = max(together, cdiv(enough, tiles)) if problem.uneven else 1
+        together = max(together, cdiv(enough, programs)) if problem.uneven else 1
+        if (
+            tiling.chiplets > 1
+        ):  # Each takes a range of heads. A group that straddled two would leave one the heavy end.
+            share, most = cdiv(heads, tiling.chiplets), cdiv(together, tiling.chiplets)
+            together = max(count for count in range(1, min(share, most) + 1) if share % count == 0)
         listed = None
         if visits.needs_list(self.operands):
             listed = self.plane(visits.visit_list(self.operands, self.options, tiling))
         parts = splits if splits > 1 else None
-        return Schedule(heads * tiles, heads, tiles, problem.examples, min(together, heads), parts, listed)
+        return Schedule(heads * programs, heads, tiles, problem.examples, min(together, heads), parts, listed)

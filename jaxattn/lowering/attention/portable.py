@@ -24,9 +24,11 @@ from jaxattn.lowering.launch import Output, Stride, compiler_options, launch
 
 ROWS = statistics_kernel.ROWS.value
 
+type PortableConfig = PortableAttention | PortableAttentionGrad
+
 
 def forward(layout: Layout, config: PortableAttention, out: Output, lse: Output) -> list[jax.Array]:
-    return _walk(attention_forward, layout, config.loop, False, config.splits, config.waves_per_eu, out=out, lse=lse)
+    return _walk(attention_forward, layout, config, config.loop, False, config.splits, out=out, lse=lse)
 
 
 def backward(
@@ -35,8 +37,8 @@ def backward(
     stats, _ = statistics(layout, residuals, max(config.dq.own, config.dkdv.step))
     shared = {"d_out": layout.operand(residuals.d_out), "statistics": stats}
     scaled = "scale" not in layout.options.wanted
-    [d_q] = _walk(attention_dq, layout, config.dq, False, 1, config.waves_per_eu, dq=dq, SCALED=scaled, **shared)
-    walk = functools.partial(_walk, attention_dkdv, layout, config.dkdv, True, config.splits, config.waves_per_eu)
+    [d_q] = _walk(attention_dq, layout, config, config.dq, False, 1, dq=dq, SCALED=scaled, **shared)
+    walk = functools.partial(_walk, attention_dkdv, layout, config, config.dkdv, True, config.splits)
     if config.separate_dv:
         d_k, d_v = walk(dk=dk, dv=None, **shared) + walk(dk=None, dv=dv, **shared)
     else:
@@ -100,9 +102,11 @@ def _inputs(layout: Layout, loop: Loop, key_major: bool) -> dict[str, Any]:
 
 
 def _walk(
-    kernel: Any, layout: Layout, loop: Loop, key_major: bool, splits: int, waves_per_eu: int, **arguments: Any
+    kernel: Any, layout: Layout, config: PortableConfig, loop: Loop, key_major: bool, splits: int, **arguments: Any
 ) -> list[jax.Array]:
     inputs = _inputs(layout, loop, key_major)
+    reverse = config.reverse and not key_major
+    inputs["tiling"] = inputs["tiling"]._replace(chiplets=config.chiplets, paired=config.paired, reverse=reverse)
     schedule = layout.schedule(inputs["tiling"], splits)
-    options = compiler_options(layout.arch, loop.warps, loop.stages, waves_per_eu)
+    options = compiler_options(layout.arch, loop.warps, loop.stages, config.waves_per_eu, config.buffer_loads)
     return launch(kernel, schedule.total, layout.arch, options, schedule=schedule, **inputs, **arguments)

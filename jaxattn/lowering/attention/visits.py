@@ -40,7 +40,10 @@ def classify(operands: Operands, options: Options, block_q: int, block_k: int) -
 
 
 def visit_list(operands: Operands, options: Options, tiling: Tiling) -> jax.Array:
-    """`[..., heads or 1, tiles, 2 + blocks]`: how many edge blocks and blocks in all to visit, then those."""
+    """`[..., heads or 1, tiles, 2 + blocks]`: how many edge blocks and blocks in all to visit, then those.
+
+    If tiles are paired, one more column lists them from the lightest to the heaviest.
+    """
     some, every = classify(operands, options, *(tiling[1::-1] if tiling.key_major else tiling[:2]))
     if tiling.key_major:  # One walk serves all the query heads that share a program.
         heads = max(1, some.shape[-3] // tiling.sharing)
@@ -49,7 +52,10 @@ def visit_list(operands: Operands, options: Options, tiling: Tiling) -> jax.Arra
     kind = jnp.where(some, every.astype(jnp.int32), 2)
     counts = jnp.stack([(kind == 0).sum(-1, dtype=jnp.int32), some.sum(-1, dtype=jnp.int32)], -1)
     blocks = kind.shape[-1]
-    return jnp.concatenate([counts, jnp.sort(kind * blocks + jnp.arange(blocks, dtype=jnp.int32)) % blocks], -1)
+    columns = [counts, jnp.sort(kind * blocks + jnp.arange(blocks, dtype=jnp.int32)) % blocks]
+    if tiling.paired:
+        columns.append(jnp.argsort(counts[..., 1:], axis=-2).astype(jnp.int32))
+    return jnp.concatenate(columns, -1)
 
 
 def _blocks(x: jax.Array, block: int, axis: int = -1) -> jax.Array:

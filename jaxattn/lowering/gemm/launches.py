@@ -65,7 +65,7 @@ class Product:
         problem, arch, (a, b, _) = self.problem, self.arch, self.operands
         block_n = config.block_n // 2 if activation == "swiglu" else config.block_n
         dtype = a.dtype if problem.native_fp8(arch) else plain_dtype(a, b)
-        options = compiler_options(arch, config.warps, config.stages, config.waves_per_eu)
+        options = compiler_options(arch, config.warps, config.stages, config.waves_per_eu, config.buffer_loads)
         grid = self._grid(config, block_n, out)
         plan = portable.Plan(
             *(config.block_m, block_n, config.block_k, config.slices),
@@ -77,7 +77,7 @@ class Product:
             dtype=tl.str_to_ty(TRITON_TYPES[dtype], None),
             precision="bf16x3" if dtype == jnp.float32 and not problem.exact else "ieee",
             activation=activation,
-            chiplets=arch.chiplets,
+            chiplets=config.chiplets,
         )
         a_scales, b_scales = self._both_scales()
         return launch(

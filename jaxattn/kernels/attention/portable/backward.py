@@ -3,12 +3,13 @@
 import triton
 import triton.language as tl
 
+from jaxattn.kernels.attention.portable.order import at_edge, first_place, next_start, partner, turns
 from jaxattn.kernels.attention.portable.rows import head_start, load_rows, operand_start, padded, store_rows
 from jaxattn.kernels.attention.portable.statistics import Statistics, load_statistics
 from jaxattn.kernels.attention.records import Operand, Scene, Schedule
 from jaxattn.kernels.attention.scores import block_of, dropout_gain, dropped, hide, load_bias, scores
 from jaxattn.kernels.attention.softmax import score_gradient, weights, within_length
-from jaxattn.kernels.attention.tiles import block_start, deal, locate, steps
+from jaxattn.kernels.attention.tiles import block_start, locate, steps
 
 
 @triton.jit
@@ -17,7 +18,18 @@ def attention_dq(
     dq: tl.tensor, spec: tl.constexpr, tiling: tl.constexpr, SCALED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Unless `SCALED`, dQ lacks its factor of `scale`."""
-    tile, walk = locate(deal(tl.program_id(0), schedule), scene, schedule, spec, tiling)
+    place = first_place(schedule, tiling)
+    for _ in range(turns(place, schedule, tiling)):
+        _dq(place, q, k, v, d_out, statistics, scene, schedule, dq, spec, tiling, SCALED)
+        place = partner(place, schedule)
+
+
+@triton.jit
+def _dq(
+    place: tl.tuple, q: Operand, k: Operand, v: Operand, d_out: Operand, statistics: Statistics, scene: Scene,
+    schedule: Schedule, dq: tl.tensor, spec: tl.constexpr, tiling: tl.constexpr, SCALED: tl.constexpr,
+) -> None:  # fmt: skip
+    tile, walk = locate(place, scene, schedule, spec, tiling)
     kv_head = tile.head // (spec.q_heads // spec.kv_heads)
     q_start = operand_start(q, tile.example, scene.q_size, tile.head, spec.q_heads, spec.head_dim)
     k_start = operand_start(k, tile.example, scene.kv_size, kv_head, spec.kv_heads, spec.head_dim)
@@ -29,18 +41,18 @@ def attention_dq(
     shift, delta = load_statistics(statistics, tile.example, tile.head, rows, spec)
 
     acc = tl.zeros([tiling.own, padded(spec.head_dim)], tl.float32)
-    for edge in tl.static_range(2):
-        first, stop = steps(walk, edge)
+    for phase in tl.static_range(2):
+        first, stop = steps(walk, at_edge(phase, tiling))
         for step in range(first, stop):
-            start = block_start(walk, step, tiling)
-            length = tile.other_length if edge else None
+            start = next_start(walk, step, first, stop, tiling)
+            length = tile.other_length if at_edge(phase, tiling) else None
             block = block_of(tile.head, rows, start, tl.arange(0, tiling.step), tiling)
             keys = load_rows(k_start, start, length, tiling.step, spec.kv_heads, spec.head_dim)
             values = load_rows(v_start, start, length, tiling.step, spec.kv_heads, spec.value_dim)
             qk = tl.dot(queries, keys.T, input_precision=spec.precision)
             dp = tl.dot(d_outs, values.T, input_precision=spec.precision)
             s, slope = scores(qk, load_bias(scene, tile, block), scene, tile, block, spec)
-            if edge:
+            if at_edge(phase, tiling):
                 s = hide(s, scene, tile, block, tiling)
             p = weights(s, shift[:, None], tile, spec) * slope
             ds = score_gradient(p, dp, delta[:, None], scene, tile, block, spec)
@@ -62,8 +74,19 @@ def attention_dkdv(
 
     If `dk` or `dv` is None, the compiler drops the work that only it needs.
     """
+    place = first_place(schedule, tiling)
+    for _ in range(turns(place, schedule, tiling)):
+        _dkdv(place, q, k, v, d_out, statistics, scene, schedule, dk, dv, spec, tiling)
+        place = partner(place, schedule)
+
+
+@triton.jit
+def _dkdv(
+    place: tl.tuple, q: Operand, k: Operand, v: Operand, d_out: Operand, statistics: Statistics, scene: Scene,
+    schedule: Schedule, dk: tl.tensor, dv: tl.tensor, spec: tl.constexpr, tiling: tl.constexpr,
+) -> None:  # fmt: skip
     GROUP: tl.constexpr = spec.q_heads // spec.kv_heads
-    tile, walk = locate(deal(tl.program_id(0), schedule), scene, schedule, spec, tiling)
+    tile, walk = locate(place, scene, schedule, spec, tiling)
     k_start = operand_start(k, tile.example, scene.kv_size, tile.head, spec.kv_heads, spec.head_dim)
     v_start = operand_start(v, tile.example, scene.kv_size, tile.head, spec.kv_heads, spec.value_dim)
     q_start = operand_start(q, tile.example, scene.q_size, 0, spec.q_heads, spec.head_dim)

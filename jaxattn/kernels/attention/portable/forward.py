@@ -3,11 +3,12 @@
 import triton
 import triton.language as tl
 
+from jaxattn.kernels.attention.portable.order import at_edge, first_place, next_start, partner, turns
 from jaxattn.kernels.attention.portable.rows import head_start, load_rows, operand_start, padded, store_rows
 from jaxattn.kernels.attention.records import Operand, Scene, Schedule
 from jaxattn.kernels.attention.scores import block_of, dropped, hide, load_bias, scores
 from jaxattn.kernels.attention.softmax import advance, conclude, within_length
-from jaxattn.kernels.attention.tiles import block_start, deal, locate, steps
+from jaxattn.kernels.attention.tiles import locate, steps
 
 
 @triton.jit
@@ -15,7 +16,18 @@ def attention_forward(
     q: Operand, k: Operand, v: Operand, scene: Scene, schedule: Schedule, out: tl.tensor, lse: tl.tensor,
     spec: tl.constexpr, tiling: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile, walk = locate(deal(tl.program_id(0), schedule), scene, schedule, spec, tiling)
+    place = first_place(schedule, tiling)
+    for _ in range(turns(place, schedule, tiling)):
+        _attend(place, q, k, v, scene, schedule, out, lse, spec, tiling)
+        place = partner(place, schedule)
+
+
+@triton.jit
+def _attend(
+    place: tl.tuple, q: Operand, k: Operand, v: Operand, scene: Scene, schedule: Schedule, out: tl.tensor,
+    lse: tl.tensor, spec: tl.constexpr, tiling: tl.constexpr,
+) -> None:  # fmt: skip
+    tile, walk = locate(place, scene, schedule, spec, tiling)
     kv_head = tile.head // (spec.q_heads // spec.kv_heads)
     q_start = operand_start(q, tile.example, scene.q_size, tile.head, spec.q_heads, spec.head_dim)
     k_start = operand_start(k, tile.example, scene.kv_size, kv_head, spec.kv_heads, spec.head_dim)
@@ -26,16 +38,16 @@ def attention_forward(
     peak = tl.full([tiling.own], float("-inf"), tl.float32)
     total = tl.zeros([tiling.own], tl.float32)
     acc = tl.zeros([tiling.own, padded(spec.value_dim)], tl.float32)
-    for edge in tl.static_range(2):
-        first, stop = steps(walk, edge)
+    for phase in tl.static_range(2):
+        first, stop = steps(walk, at_edge(phase, tiling))
         for step in range(first, stop):
-            start = block_start(walk, step, tiling)
-            length = tile.other_length if edge else None
+            start = next_start(walk, step, first, stop, tiling)
+            length = tile.other_length if at_edge(phase, tiling) else None
             block = block_of(tile.head, rows, start, tl.arange(0, tiling.step), tiling)
             keys = load_rows(k_start, start, length, tiling.step, spec.kv_heads, spec.head_dim)
             qk = tl.dot(queries, keys.T, input_precision=spec.precision)
             s, _slope = scores(qk, load_bias(scene, tile, block), scene, tile, block, spec)
-            if edge:
+            if at_edge(phase, tiling):
                 s = hide(s, scene, tile, block, tiling)
             p, peak, decay = advance(s, peak, tile, spec)
             total = total * decay + tl.sum(p, 1)

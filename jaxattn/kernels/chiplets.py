@@ -1,0 +1,11 @@
+"""The order in which programs take their work, on a chip whose chiplets each have a cache of their own."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def chiplet_order(CHIPLETS: tl.constexpr) -> tl.tensor:
+    """Programs go to chiplets in turn. This numbers them so that each chiplet gets one unbroken range."""
+    chiplet, programs = tl.program_id(0) % CHIPLETS, tl.num_programs(0)
+    return chiplet * (programs // CHIPLETS) + tl.minimum(chiplet, programs % CHIPLETS) + tl.program_id(0) // CHIPLETS
