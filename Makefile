@@ -3,13 +3,13 @@ GPU ?= $(shell if nvidia-smi -L >/dev/null 2>&1; then echo ,cuda; elif [ -e /dev
 BIN := .venv/bin
 export PYTHON
 
-.PHONY: demo test lint lowering
+.PHONY: demo test lint lowering manual installs
 
 demo: .venv/installed
 	$(BIN)/jaxattn demo
 
 test: .venv/installed
-	$(BIN)/pytest --quiet --numprocesses logical --maxprocesses 8 --dist loadgroup -m "not lowering"
+	$(BIN)/pytest --quiet --numprocesses logical --maxprocesses 8 --dist loadgroup -m "not lowering and not manual"
 
 lint: .venv/installed
 	$(BIN)/ruff check
@@ -22,6 +22,13 @@ lowering:
 	scripts/check-lowering rocm oldest
 	scripts/check-lowering cuda newest
 	scripts/check-lowering rocm newest
+
+manual: .venv/installed
+	$(BIN)/pytest --quiet --numprocesses logical --maxprocesses 4 --dist loadgroup tests/manual
+
+installs:
+	scripts/check-install wheel
+	scripts/check-install git
 
 .venv/installed: pyproject.toml
 	scripts/make-venv .venv --editable ".[dev$(GPU)]"
