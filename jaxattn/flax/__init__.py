@@ -1,0 +1,10 @@
+"""Flax layers on this package's ops. What is not exported here is private."""
+
+import importlib.util
+
+if not importlib.util.find_spec("flax"):
+    raise ModuleNotFoundError('jaxattn.flax needs Flax: run "pip install flax"', name="flax")
+
+from jaxattn.flax.linear import Linear
+
+__all__ = ["Linear"]

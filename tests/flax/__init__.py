@@ -1,0 +1,3 @@
+import pytest
+
+pytest.importorskip("flax")  # The environments of `make lowering` have none.
