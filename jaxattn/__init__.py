@@ -1,9 +1,11 @@
 """Triton kernels for attention, GEMM, RoPE and FP8, as JAX primitives. What is not exported here is private."""
 
+from jaxattn.configs.attention.decode import DecodeAttention
 from jaxattn.configs.attention.hopper import HopperAttention, HopperAttentionGrad
 from jaxattn.configs.attention.portable import PortableAttention, PortableAttentionGrad
 from jaxattn.configs.gemm.hopper import HopperGemm
 from jaxattn.configs.gemm.portable import PortableGemm
+from jaxattn.configs.pages import WritePagesConfig
 from jaxattn.configs.quantize import QuantizeConfig
 from jaxattn.configs.rope import RopeConfig
 from jaxattn.lowering.quantized import Quantized, fp8_dtype
@@ -11,8 +13,10 @@ from jaxattn.ops.attention.core import ATTENTION_CHECKPOINT_NAMES
 from jaxattn.ops.attention.dense import flash_attention
 from jaxattn.ops.attention.drop_in import dot_product_attention
 from jaxattn.ops.attention.merge import merge_attention
+from jaxattn.ops.attention.paged import paged_attention, sparse_attention
 from jaxattn.ops.attention.varlen import flash_attention_varlen
 from jaxattn.ops.gemm import gemm
+from jaxattn.ops.pages import write_pages
 from jaxattn.ops.quantize import quantize
 from jaxattn.ops.rope import qk_norm_rope_quant, rope
 from jaxattn.tools.explain import explain
@@ -20,6 +24,7 @@ from jaxattn.tools.tuning.tuner import tune
 
 __all__ = [
     "ATTENTION_CHECKPOINT_NAMES",
+    "DecodeAttention",
     "HopperAttention",
     "HopperAttentionGrad",
     "HopperGemm",
@@ -29,6 +34,7 @@ __all__ = [
     "QuantizeConfig",
     "Quantized",
     "RopeConfig",
+    "WritePagesConfig",
     "dot_product_attention",
     "explain",
     "flash_attention",
@@ -36,8 +42,11 @@ __all__ = [
     "fp8_dtype",
     "gemm",
     "merge_attention",
+    "paged_attention",
     "qk_norm_rope_quant",
     "quantize",
     "rope",
+    "sparse_attention",
     "tune",
+    "write_pages",
 ]

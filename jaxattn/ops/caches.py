@@ -1,0 +1,56 @@
+"""Checks KV caches, plain or quantised, and the operands that go with them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxattn.configs.attention.problem import MAX_LENGTH
+from jaxattn.lowering.quantized import Quantized, block_sizes, check_scales_shape
+from jaxattn.lowering.serving.operands import Cache
+from jaxattn.ops.arguments import float_operands
+
+
+def stored(**named: Any) -> tuple[list[Any], Any]:
+    """The operands as arrays or `Quantized`, and the result's dtype: that of the plain ones, or else bfloat16."""
+    plain = {name: x for name, x in named.items() if not isinstance(x, Quantized)}
+    arrays = dict(zip(plain, float_operands(**plain), strict=True)) if plain else {}
+    for name, x in named.items():
+        if name not in plain:  # Mapping over the leaves may have broken the shapes.
+            try:
+                check_scales_shape(x.scales.shape, x.shape, x.block)
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
+    return [arrays.get(name, x) for name, x in named.items()], next(
+        iter(arrays.values())
+    ).dtype if plain else jnp.bfloat16
+
+
+def has_token_scales(x: Quantized, token_axes: int) -> bool:
+    """Whether a block lies inside one head of one token. The first `token_axes` axes count the tokens."""
+    return all(size == 1 for size in x.block[: max(len(x.block) - x.ndim + token_axes, 0)]) and (
+        x.scales.shape[:-1] == x.shape[:-1]
+    )
+
+
+def cache(name: str, x: jax.Array | Quantized, token_axes: int) -> tuple[Cache, int]:
+    """The cache, and the number of channels that share a scale."""
+    if not isinstance(x, Quantized):
+        return Cache(x), x.shape[-1]
+    whole = len(x.block) == x.ndim and x.block[:token_axes] == (None,) * token_axes
+    whole = whole and all(size in (1, None) for size in x.block[token_axes:-1])
+    if not whole and not has_token_scales(x, token_axes):
+        raise ValueError(
+            f"{name} must have scales for each token, with a block such as (None,) or (128,), or for the whole cache, "
+            f"with one such as {(None,) * x.ndim}; got the block {x.block} for the shape {x.shape}"
+        )
+    return Cache(x.values, x.scales), block_sizes(x.shape, x.block)[-1]
+
+
+def check_pages(name: str, x: jax.Array | Quantized) -> None:
+    if x.ndim != 4 or 0 in x.shape[1:]:
+        raise ValueError(
+            f"{name} must have shape [P, page_size, Hkv, D], with the last three at least 1, got {x.shape}"
+        )
+    if x.shape[0] * x.shape[1] > MAX_LENGTH:
+        raise ValueError(f"{name} may hold up to {MAX_LENGTH} tokens, got shape {x.shape}")
