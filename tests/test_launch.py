@@ -14,7 +14,7 @@ import triton.language as tl
 
 from jaxattn.configs.architectures import architecture
 from jaxattn.lowering import gpu, interpreter, target
-from jaxattn.lowering.launch import Output, Stride, Updated, launch, launches_in
+from jaxattn.lowering.launch import Bytes, Output, Stride, Updated, launch, launches_in
 
 
 class Line(NamedTuple):
@@ -79,6 +79,32 @@ def test_scalars_arrive_unchanged(number):
     [words] = jax.jit(lambda: launch(_echo, 1, arch, {}, number=number, out=Output((2,), jnp.int32)))()
     expected = np.float32(number).view(np.int32) if isinstance(number, float) else number
     assert np.asarray(words).view(np.int64)[0] == expected
+
+
+@triton.jit
+def _double(scales):
+    i = tl.arange(0, 16)
+    tl.store(scales + i, tl.load(scales + i) + 1)
+
+
+def double(scales, arch):
+    return launch(_double, 1, arch, {}, scales=Bytes(Updated(scales)))[0]
+
+
+POWERS = (2.0 ** np.arange(16)).astype(jnp.float8_e8m0fnu)
+
+
+def test_bytes_reach_the_kernel_and_keep_their_type():
+    doubled = jax.jit(lambda x: double(x, target.current().likeliest))(POWERS)
+    assert doubled.dtype == POWERS.dtype
+    np.testing.assert_array_equal(np.float32(doubled), 2.0 ** np.arange(1, 17))
+
+
+@pytest.mark.lowering("rocm")
+def test_bytes_are_updated_in_place_with_no_cast():
+    traced = jax.jit(lambda x: double(x, architecture("gfx942"))).trace(POWERS)
+    text = traced.lower(lowering_platforms=("rocm",)).as_text()
+    assert "bitcast" not in text and "output_operand_alias" in text and "ui8" not in text
 
 
 def test_interpreter_rounds_bf16_to_nearest():

@@ -1,6 +1,8 @@
 """What selection knows about each chip."""
 
+import functools
 import re
+import warnings
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -47,7 +49,7 @@ ARCHITECTURES = {
 def architecture(name: str, units: int | None = None) -> Architecture:
     """The record for a name such as `sm90` or `gfx942:sramecc+:xnack-`, with a real device's `units` if known.
 
-    An unlisted chip gets limits that every chip of its family meets.
+    An unlisted chip gets limits that every chip of its family meets, and its family's safe rules.
     """
     plain = name.partition(":")[0].strip().lower().replace("_", "")
     if plain in ARCHITECTURES:
@@ -56,6 +58,22 @@ def architecture(name: str, units: int | None = None) -> Architecture:
         arch = Architecture(plain, "cuda", 64, 64 * KIB, fp8="float8_e4m3fn" if int(plain[2:]) >= 89 else None)
     elif re.fullmatch(r"gfx[0-9a-f]{3,4}", plain):
         arch = Architecture(plain, "rocm", 64, 64 * KIB, wave_size=64 if plain.startswith("gfx9") else 32)
+        _warn_unlisted(plain)
     else:
         raise ValueError(f"{name!r} is not a GPU architecture; expected a name such as {', '.join(ARCHITECTURES)}")
-    return replace(arch, units=units) if units else arch
+    return replace(arch, units=units, chiplets=_chiplets(arch, units)) if units else arch
+
+
+def _chiplets(arch: Architecture, units: int) -> int:
+    """A smaller card or a partition of one has fewer chiplets, and on the smallest cards they have 20 units each."""
+    sizes = (arch.units // arch.chiplets, 20) if arch.chiplets > 1 else ()
+    return next((min(units // size, arch.chiplets) for size in sizes if units % size == 0), arch.chiplets)
+
+
+@functools.cache
+def _warn_unlisted(name: str) -> None:
+    family = "Instinct" if name.startswith("gfx9") else "Radeon"
+    warnings.warn(
+        f"jaxattn has no rules for {name}, and uses safe ones for {family} cards. Check it with `jaxattn doctor`",
+        stacklevel=1,
+    )

@@ -7,24 +7,29 @@ Its primitive is never bound, since that one's dead-code rule fails on jax 0.12.
 jax-triton in the process see no change.
 """
 
-import functools
+import hashlib
 import os
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 import triton
 from jax.interpreters import mlir
+
+# Private, like `get_cache_key`: Triton has no public way to name a binary without compiling it.
+from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, CompiledKernel
+from triton.compiler import ASTSource, CompiledKernel, make_backend
 from triton.experimental.gluon import GluonASTSource
+from triton.runtime.cache import get_cache_key
 
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.selection import over_shared_memory
+from jaxattn.lowering import binaries, code_objects
+from jaxattn.lowering.binaries import Binary
 from jaxattn.lowering.interpreter import LANGUAGE_LOCK
 from jaxattn.lowering.launch import TRITON_TYPES, Buffer, Descriptor, Launch, Stride, scalar_dtype
 
@@ -36,14 +41,42 @@ from jax_triton import triton_lib  # noqa: E402
 if _cache_dir is not None:
     os.environ["TRITON_CACHE_DIR"] = _cache_dir
 
-_ROCM_LAUNCHER_WAVE = 64
-
 MAX_BUFFER_BYTES = 2**31 - 16
 """AMD's buffer loads and stores take 32-bit offsets, and skip a masked element by giving it one that is too large."""
 
 
 def compile_launch(launch: Launch) -> CompiledKernel:
     """Needs no GPU. Triton keeps the result in its disk cache."""
+    source, options = _source(launch)
+    with LANGUAGE_LOCK:
+        compiled = triton.compile(source, target=_target(launch.arch), options=options)
+    _check_fit(launch.name, compiled.metadata.shared, launch.arch)
+    return compiled
+
+
+def build(launch: Launch) -> Binary:
+    compiled = compile_launch(launch)
+    meta = compiled.metadata
+    code = compiled.asm["ptx"].encode() if launch.arch.platform == "cuda" else compiled.asm["hsaco"]
+    scratch = meta.global_scratch_size or 0, meta.global_scratch_align or 1
+    return Binary(meta.name, code, meta.num_warps, meta.num_ctas, meta.shared, *scratch, meta.tensordesc_meta)
+
+
+def key(launch: Launch) -> str:
+    """Launches with the same key have the same binary. It is Triton's own, and so covers the whole toolchain."""
+    source, options = _source(launch)
+    backend = make_backend(_target(launch.arch))
+    with LANGUAGE_LOCK:
+        text = get_cache_key(source, backend, backend.parse_options(options), get_cache_invalidating_env_vars())
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _check_fit(name: str, shared_memory: int, arch: Architecture) -> None:
+    if limit := over_shared_memory(shared_memory, arch):
+        raise ValueError(f"config: {name} does not fit: {limit}")
+
+
+def _source(launch: Launch) -> tuple[ASTSource, dict[str, Any]]:
     constants: dict[tuple[int, ...], Any] = {}
     hints: dict[tuple[int, ...], Any] = {}
     # Triton's default for fusing multiplies with adds differs between its releases.
@@ -65,17 +98,12 @@ def compile_launch(launch: Launch) -> CompiledKernel:
         if isinstance(value, Buffer):
             if buffer_loads and value.nbytes <= MAX_BUFFER_BYTES:
                 hints[path].append(["tt.pointer_range", 32])
-            return "*" + TRITON_TYPES[value.dtype]
+            return "*" + TRITON_TYPES[value.element]
         return TRITON_TYPES[scalar_dtype(value)]
 
     kernel = launch.kernel
     signature = {p.name: type_of(launch.arguments[p.num], (p.num,), p.is_constexpr) for p in kernel.params}
-    source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, hints)
-    with LANGUAGE_LOCK:
-        compiled = triton.compile(source, target=_target(launch.arch), options=options)
-    if limit := over_shared_memory(compiled.metadata.shared, launch.arch):
-        raise ValueError(f"config: {launch.name} does not fit: {limit}")
-    return compiled
+    return (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, hints), options
 
 
 def lower(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], launch: Launch) -> Any:
@@ -89,9 +117,12 @@ def lower(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], launch: Launch
     aliases = {
         i: b.result for i, b in enumerate(numbered) if isinstance(b, Buffer) and None not in (b.operand, b.result)
     }
+    # jax-triton looks up each operand's element type, and does not know them all.
+    elements = {buffer.operand: buffer.element for buffer in launch.buffers}
+    avals = [jax.core.ShapedArray(aval.shape, elements[i]) for i, aval in enumerate(cast(Any, ctx.avals_in))]
     return triton_lib.triton_kernel_call_lowering(
         lambda *_: _target(launch.arch),
-        ctx,
+        ctx.replace(avals_in=avals),
         *operands,
         fn=_Prebuilt(launch),
         name=launch.name,
@@ -150,31 +181,18 @@ class _Prebuilt:
     params = (SimpleNamespace(name="arguments", is_constexpr=False),)
 
     def __init__(self, launch: Launch) -> None:
-        compiled = compile_launch(launch)
-        entry = _launchable(compiled, launch.arch), getattr(compiled.metadata, "tensordesc_meta", None)
+        binary = binaries.precompiled(launch, key(launch)) or build(launch)
+        entry = _launchable(binary, launch.arch), binary.descriptors
         self._jT_kernel_cache = SimpleNamespace(get=lambda _: entry)
 
 
-def _launchable(compiled: CompiledKernel, arch: Architecture) -> Any:
-    meta = compiled.metadata
+def _launchable(binary: Binary, arch: Architecture) -> Any:
+    _check_fit(binary.name, binary.shared_memory, arch)
     if arch.platform == "cuda":
-        warps, binary, capability = meta.num_warps, compiled.asm["ptx"], _target(arch).arch
+        warps, code, capability = binary.warps, binary.code.decode(), _target(arch).arch
     else:
-        # jaxlib's ROCm launcher starts 64 threads for each warp, whatever the chip's wave size.
-        warps, spare = divmod(meta.num_warps * arch.wave_size, _ROCM_LAUNCHER_WAVE)
-        if spare:
-            raise ValueError(f"config: {meta.name} needs at least 2 warps on {arch.name}, got {meta.num_warps}")
-        binary, capability = _code_object_path(compiled.asm["hsaco"]), 0
-    scratch = getattr(meta, "global_scratch_size", 0)
+        warps, code, capability = code_objects.launcher_warps(binary, arch), code_objects.staged(binary.code), 0
     return triton_lib.triton_kernel_call_lib.TritonKernel(
-        *(meta.name, warps, meta.num_ctas, meta.shared, binary, "", capability),
-        *((scratch, meta.global_scratch_align) if scratch else ()),
+        *(binary.name, warps, binary.ctas, binary.shared_memory, code, "", capability),
+        *((binary.scratch, binary.scratch_alignment) if binary.scratch else ()),
     )
-
-
-@functools.cache
-def _code_object_path(code_object: bytes) -> str:
-    """A ROCm binary travels as a path. The launcher deletes the file once loaded, so it gets a copy of its own."""
-    with tempfile.NamedTemporaryFile(dir=triton_lib._HSACO_TMPDIR.name, suffix=".hsaco", delete=False) as file:
-        file.write(code_object)
-    return file.name

@@ -59,7 +59,7 @@ def allocate(launch: Launch, operands: Sequence[Any]) -> dict[Buffer, np.ndarray
 def kernel_arguments(launch: Launch, arrays: dict[Buffer, np.ndarray]) -> list[Any]:
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, Buffer):
-            pointer = tl.pointer_type(_element_type(leaf.dtype))
+            pointer = tl.pointer_type(_element_type(leaf.element))
             return tl.tensor(stock.TensorHandle(np.array([arrays[leaf].ctypes.data], np.uint64), pointer), pointer)
         return as_tensor(np.array(leaf, scalar_dtype(leaf))) if isinstance(leaf, int | float) else leaf
 

@@ -55,6 +55,13 @@ class Updated:
 
 
 @dataclass(frozen=True)
+class Bytes:
+    """An array or `Updated` of a one-byte type, which the kernel sees as uint8. XLA might copy it to do that."""
+
+    base: Any
+
+
+@dataclass(frozen=True)
 class Descriptor:
     """An array, `Output` or `Updated`, handed to Hopper's copy engine (TMA). Strides count elements."""
 
@@ -78,6 +85,12 @@ class Buffer:
     operand: int | None
     result: int | None
     zeroed: bool = False
+    as_bytes: bool = False
+
+    @property
+    def element(self) -> np.dtype:
+        """As the kernel sees it."""
+        return np.dtype(np.uint8) if self.as_bytes else self.dtype
 
     @property
     def nbytes(self) -> int:
@@ -135,6 +148,8 @@ def launch(
     def place(leaf: Any) -> Any:
         if isinstance(leaf, Descriptor):
             return replace(leaf, base=place(leaf.base))
+        if isinstance(leaf, Bytes):
+            return replace(place(leaf.base), as_bytes=True)
         if isinstance(leaf, Output):
             return Buffer(tuple(leaf.shape), np.dtype(leaf.dtype), None, next(outputs), leaf.zeroed)
         array = leaf.array if isinstance(leaf, Updated) else leaf

@@ -36,10 +36,10 @@ class Target:
         raise ValueError(f"there is no {platform} device here: name the target, as in JAXATTN_ARCH={example}")
 
 
-def assume(name: str) -> AbstractContextManager[object]:
+def assume(name: str, units: int | None = None) -> AbstractContextManager[object]:
     """Traces for the named architecture inside a `with` block, whatever device is present."""
-    arch, local = architecture(name), local_gpu()
-    return _assumed(local if local and local.name == arch.name else arch)
+    arch, local = architecture(name, units), local_gpu()
+    return _assumed(local if local and local.name == arch.name and not units else arch)
 
 
 def current() -> Target:
