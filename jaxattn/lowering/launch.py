@@ -13,6 +13,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
 from jax.interpreters import mlir
 
 from jaxattn.configs.architectures import Architecture
+from jaxattn.lowering.host import HOST
 
 MAX_PROGRAMS = 2**31 - 1
 
@@ -163,6 +164,8 @@ def launch(
     is_output = [buffer.operand is None for buffer in record.buffers]
     if is_output != sorted(is_output):
         raise TypeError(f"{record.name} must take all of its input arrays before its first output")
+    if host := HOST.get():
+        return host(record, operands)
     return list(launch_p.bind(*operands, launch=record))
 
 
