@@ -1,10 +1,12 @@
-"""Turns an op's description into a JAX primitive: abstract evaluation, batching, and lowering for each platform.
+"""Turns an op's description into a JAX primitive: abstract evaluation, batching, partitioning and lowering.
 
 An op's operands are a pytree of arrays that all start with the same number of batch axes. On each of those axes an
 operand has the full size, or size 1 if every example shares it. `vmap` adds one more in front and copies nothing.
 """
 
 import functools
+import hashlib
+import importlib.metadata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
@@ -12,13 +14,16 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NoReturn
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.selection import Choice, Config, Registry
-from jaxattn.lowering import target
+from jaxattn.lowering import partition, target
+from jaxattn.lowering.division import Axes, Division, Signature
+from jaxattn.lowering.host import Host
 from jaxattn.lowering.launch import Launch, launches_in
 
 OPS: dict[Primitive, "Op"] = {}
@@ -47,6 +52,9 @@ class Call:
         return np.broadcast_shapes(*(x.shape[: self.batch_rank] for x in jax.tree.leaves(operands)))
 
 
+type Run = Callable[[Any, Call], Any]
+
+
 class Op(ABC):
     """Subclass this and make one instance. Calling the instance binds its primitive."""
 
@@ -71,6 +79,14 @@ class Op(ABC):
     def kernels(self, operands: Any, call: Call, config: Any, arch: Architecture) -> Any:
         """The results, from `launch` and whatever JAX code goes around it."""
 
+    def axes(self, operands: Any, call: Call) -> tuple[Any, Any]:
+        """What devices may divide: `Axes` for the operands and for the results. Batch axes they always may."""
+        return Axes(), Axes()
+
+    def on_shard(self, operands: Any, call: Call, division: Division, run: Run) -> Any:
+        """One device's results. `run` gives those of a call on its operands, with the sums over devices done."""
+        return run(operands, call)
+
     def __init__(self) -> None:
         self.primitive = primitive = Primitive(f"jaxattn_{self.name}")
         primitive.multiple_results = True
@@ -90,13 +106,31 @@ class Op(ABC):
     def __call__(
         self, operands: Any, options: Hashable, *, batch_rank: int, kernels_only: bool, config: Config | None
     ) -> Any:
-        arrays, structure = jax.tree.flatten(operands)
+        structure = jax.tree.structure(operands)
         call = Call(structure, options, batch_rank, kernels_only or config is not None, config, target.current())
         if call.kernels_only:
             # Now, so that a bad config fails at the caller's line and not inside the compiler.
             self.choose(operands, call, call.target.likeliest)
-        results = self.primitive.bind(*arrays, call=call)
-        return jax.tree.unflatten(jax.tree.structure(self.results(operands, call)), results)
+        return self.bind(operands, call)
+
+    def bind(self, operands: Any, call: Call) -> Any:
+        arrays, structure = jax.tree.flatten(operands)
+        return self._like_results(self.primitive.bind(*arrays, call=replace(call, structure=structure)), operands, call)
+
+    def unbound[T](self, function: Callable[[Any], T], operands: Any, options: Hashable, *, batch_rank: int) -> T:
+        """Runs plain JAX in place of the primitive, and shards the results as the primitive would.
+
+        Over Explicit axes JAX refuses most reshapes and gathers, so XLA partitions them as it does over Auto ones.
+        """
+        avals = [jax.typeof(x) for x in jax.tree.leaves(operands)]
+        mesh = partition.mesh_of(avals)
+        if not mesh.explicit_axes:
+            return function(operands)
+        call = Call(jax.tree.structure(operands), options, batch_rank, False, None, target.Target(()))
+        shardings = partition.by_types(self._signature(avals, call), avals).shardings()[1]
+        with jax.sharding.use_abstract_mesh(mesh):
+            results = self._like_results(shardings, operands, call)
+            return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=results)(operands)
 
     def choose(self, operands: Any, call: Call, arch: Architecture, *, interpreted: bool = False) -> Choice:
         if any(x.size == 0 for x in jax.tree.leaves(operands)):
@@ -120,26 +154,53 @@ class Op(ABC):
             raise ValueError(f'implementation="triton" cannot run this call: {choice.reason}')
         return choice
 
-    def plan(self, avals: Sequence[Any], call: Call) -> tuple[Choice, list[Launch]]:
-        """What lowering will do with this call on its likeliest architecture."""
-        operands = call.structure.unflatten([jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals])
-        arch = call.target.likeliest
-        choice = self.choose(operands, call, arch)
-        program = jax.make_jaxpr(functools.partial(self.run, call=call, choice=choice, arch=arch))(operands)
-        return choice, launches_in(program.jaxpr)
+    def plan(self, avals: Sequence[Any], call: Call) -> tuple[Choice, tuple[int, ...], list[Launch]]:
+        """What lowering will do on the likeliest architecture: its choice, the first operand's shape and the launches.
+
+        They are those of one shard, as far as types tell the sharding.
+        """
+        arch, division = call.target.likeliest, partition.by_types(self._signature(avals, call), avals)
+        plans = []
+
+        def run(operands: Any, call: Call) -> Any:
+            plans.append((self.choose(operands, call, arch), jax.tree.leaves(operands)[0].shape))
+            return self._like_results(self.run(operands, call, plans[0][0], arch), operands, call)
+
+        shards = [
+            jax.ShapeDtypeStruct(sharding.shard_shape(x.shape), x.dtype)
+            for x, sharding in zip(avals, division.shardings()[0], strict=True)
+        ]
+        with jax.sharding.use_abstract_mesh(partition.NO_MESH):
+            shard = functools.partial(self._shard, run, call, division)
+            program = jax.make_jaxpr(shard, axis_env=list(division.mesh.shape.items()))(shards)
+        return *plans[0], launches_in(program.jaxpr)
 
     def run(self, operands: Any, call: Call, choice: Choice, arch: Architecture) -> list[jax.Array]:
         if choice.config is None:
             return jax.tree.leaves(self.plain(operands, call))
         return jax.tree.leaves(self.kernels(operands, call, choice.config, arch))
 
+    def _like_results(self, leaves: Sequence[Any], operands: Any, call: Call) -> Any:
+        return jax.tree.unflatten(jax.tree.structure(self.results(operands, call)), leaves)
+
+    def _signature(self, avals: Sequence[Any], call: Call) -> Signature:
+        operands = call.structure.unflatten([jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals])
+        return Signature.of(operands, self.results(operands, call), self.axes(operands, call), call.batch_rank)
+
+    def _shard(self, run: Run, call: Call, division: Division, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+        def summed(operands: Any, call: Call) -> Any:
+            leaves, structure = jax.tree.flatten(run(operands, call))
+            return jax.tree.unflatten(structure, division.total(leaves))
+
+        return jax.tree.leaves(self.on_shard(call.structure.unflatten(division.select(arrays)), call, division, summed))
+
     def _abstract_eval(self, *avals: Any, call: Call) -> list[Any]:
+        results = jax.tree.leaves(self.results(call.structure.unflatten(avals), call))
+        shardings = partition.by_types(self._signature(avals, call), avals).shardings()[1]
         # Results vary over the same `shard_map` axes as the operands, which `vary_together` has made to agree.
-        like = avals[0]
-        sharding = like.sharding.update(spec=jax.P())
         return [
-            like.update(shape=x.shape, dtype=x.dtype, weak_type=False, sharding=sharding)
-            for x in jax.tree.leaves(self.results(call.structure.unflatten(avals), call))
+            avals[0].update(shape=x.shape, dtype=x.dtype, weak_type=False, sharding=sharding)
+            for x, sharding in zip(results, shardings, strict=True)
         ]
 
     def _eager(self, *arrays: jax.Array, call: Call) -> Any:
@@ -149,9 +210,7 @@ class Op(ABC):
             return self._jitted(*arrays, call=call)
 
     def _batch(self, arrays: Sequence[jax.Array], axes: Sequence[int | None], *, call: Call) -> Any:
-        arrays = [
-            x[None] if axis is None else jax.numpy.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes, strict=True)
-        ]
+        arrays = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes, strict=True)]
         wider = replace(call, batch_rank=call.batch_rank + 1, mapped_rank=call.mapped_rank + 1)
         results = self.primitive.bind(*arrays, call=wider)
         return results, [0] * len(results)
@@ -160,38 +219,52 @@ class Op(ABC):
         raise TypeError(f'the {self.name} kernels have no second-order derivative; use implementation="xla"')
 
     def _lower(self, platform: str, ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> Any:
-        def local(*arrays: jax.Array) -> list[jax.Array]:
-            operands = call.structure.unflatten(arrays)
+        def local(operands: Any, call: Call) -> Any:
             arch = call.target.likeliest if platform == "cpu" else call.target.on(platform)
-            return self.run(operands, call, self.choose(operands, call, arch, interpreted=platform == "cpu"), arch)
+            choice = self.choose(operands, call, arch, interpreted=platform == "cpu")
+            return self._like_results(self.run(operands, call, choice, arch), operands, call)
 
-        def bare(avals: Sequence[Any]) -> list[Any]:
-            return [jax.core.ShapedArray(x.shape, x.dtype) for x in avals]
-
-        ctx = ctx.replace(avals_in=bare(ctx.avals_in), avals_out=bare(ctx.avals_out))
-        return mlir.lower_fun(local, multiple_results=True)(ctx, *values)
+        if partition.is_local(ctx):
+            return partition.lower_bare(
+                lambda *x: jax.tree.leaves(local(call.structure.unflatten(x), call)), ctx, values
+            )
+        signature = self._signature(ctx.avals_in, call)
+        if not partition.needs_partitioner(partition.mesh_of(ctx.avals_in)):
+            return partition.lower_mapped(functools.partial(self._shard, self.bind, call), signature, ctx, values)
+        run = Host(ctx.module_context).serving(local) if platform == "cpu" and call.kernels_only else local
+        meaning = repr((importlib.metadata.version("jaxattn"), self.name, vars(call)))
+        fingerprint = hashlib.sha256(meaning.encode()).hexdigest()
+        return partition.lower_partitioned(
+            functools.partial(self._shard, run, call), signature, fingerprint, ctx, values
+        )
 
 
 def _instance(kind: type[Op]) -> Op:
     return next(op for op in OPS.values() if type(op) is kind)
 
 
+def varying_axes(arrays: Any) -> frozenset[Any]:
+    """The `shard_map` axes over which any of a pytree's arrays varies."""
+    return frozenset[Any]().union(*(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(arrays)))
+
+
 def vary_together[T](operands: T) -> T:
     """Inside `shard_map`, marks each operand as varying over every mesh axis that any does.
 
     Call it outside the op's gradient rule: JAX then sums the gradient of a replicated operand over those axes.
-    The primitives cannot be partitioned, so it also gathers what is sharded over Explicit axes, as XLA does for Auto.
     """
-
-    def gathered(x: jax.Array) -> jax.Array:
-        sharding = jax.typeof(x).sharding
-        return jax.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
-
-    def varying(x: jax.Array) -> frozenset[Any]:
-        return frozenset(jax.typeof(x).manual_axis_type.varying)
-
-    operands = jax.tree.map(gathered, operands)
-    axes = frozenset[Any]().union(*map(varying, jax.tree.leaves(operands)))
+    axes = varying_axes(operands)
     return jax.tree.map(
-        lambda x: jax.lax.pcast(x, tuple(axes - varying(x)), to="varying") if axes - varying(x) else x, operands
+        lambda x: jax.lax.pcast(x, tuple(missing), to="varying") if (missing := axes - varying_axes(x)) else x, operands
+    )
+
+
+def sum_to(gradient: jax.Array, operand: Any) -> jax.Array:
+    """A gradient as JAX wants it: summed over the examples that share the operand, and in its dtype and sharding."""
+    like = jax.typeof(operand) if isinstance(operand, jax.Array) else operand
+    if shared := [axis for axis, size in enumerate(like.shape) if size != gradient.shape[axis]]:
+        gradient = gradient.sum(shared, jnp.float32, keepdims=True)
+    gradient = gradient.astype(like.dtype)
+    return (
+        gradient if like.sharding.spec == jax.typeof(gradient).sharding.spec else jax.reshard(gradient, like.sharding)
     )

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.quantize import MAX_BLOCK, REGISTRY, QuantizeConfig, QuantizeProblem
 from jaxattn.configs.tiles import cdiv, power_of_two, snug
+from jaxattn.lowering.division import Axes, Division
 from jaxattn.lowering.launch import launch
-from jaxattn.lowering.primitive import Call, Op
+from jaxattn.lowering.primitive import Call, Op, Run
 from jaxattn.lowering.quantized import E4M3_FNUZ, Quantized, Scheme, block_sizes, scales_shape
 
 
@@ -36,6 +37,20 @@ class Quantize(Op):
             return one_pass
         return QuantizeProblem(math.prod(shape), shape[-1], None)
 
+    def axes(self, operands: Operands, call: Call) -> tuple[Any, Any]:
+        blocks, extents = _blocks(call), operands.x.shape[call.batch_rank :]
+        # A shard holds whole blocks, unless one block spans the axis.
+        grains = {name: size for (name, size), n in zip(blocks.items(), extents, strict=True) if size and size < n}
+        axes = Axes(tuple(blocks), grains=grains)
+        return axes, axes
+
+    def on_shard(self, operands: Operands, call: Call, division: Division, run: Run) -> Quantized:
+        spanned = [name for name, size in _blocks(call).items() if not size or size >= division.signature.size(name)]
+        if operands.scales is None and math.prod(map(division.parts, spanned)) > 1:
+            mesh_axes = tuple(axis for name in spanned for axis in division.over(name))
+            operands = operands._replace(scales=call.options.find_scales(operands.x, mesh_axes))
+        return run(operands, call)
+
     def plain(self, operands: Operands, call: Call) -> Quantized:
         x = jnp.broadcast_to(operands.x, _shape(operands, call))
         return call.options.apply(x, None if operands.scales is None else _own_scales(operands, call))
@@ -47,6 +62,11 @@ class Quantize(Op):
         if operands.scales is None:
             operands = operands._replace(scales=scheme.find_scales(operands.x))
         return scheme.wrap(_scaled(operands, shape, scheme, config, arch), _own_scales(operands, call))
+
+
+def _blocks(call: Call) -> dict[str, int | None]:
+    """A name for each of the block's axes, with the block's size there."""
+    return {f"axis{number}": size for number, size in enumerate(call.options.block)}
 
 
 def _shape(operands: Operands, call: Call) -> tuple[int, ...]:

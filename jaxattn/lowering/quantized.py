@@ -136,8 +136,11 @@ class Scheme:
         bitcast = jax.lax.bitcast_convert_type
         return Quantized(bitcast(values, self.dtype), bitcast(scales, self.scale_dtype), self.block)
 
-    def find_scales(self, x: jax.Array) -> jax.Array:
+    def find_scales(self, x: jax.Array, mesh_axes: tuple[Any, ...] = ()) -> jax.Array:
+        """For blocks that continue on the other devices along `mesh_axes`."""
         amax = jnp.abs(_in_blocks(x, self.block)).max(range(1, 2 * x.ndim, 2), initial=0).astype(jnp.float32)
+        if mesh_axes:  # As integers, whose maximum keeps a NaN on every backend.
+            amax = jax.lax.pmax(jnp.abs(amax).view(jnp.int32), mesh_axes).view(jnp.float32)
         amax, largest = jnp.maximum(amax, SMALLEST_AMAX), np.float32(jnp.finfo(self.dtype).max)
         if self.scale_dtype != E8M0:
             return amax / largest

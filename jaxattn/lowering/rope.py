@@ -12,10 +12,11 @@ from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.rope import REGISTRY, RopeConfig, RopeProblem, Tiling, head_layout
 from jaxattn.lowering import rope_plain
 from jaxattn.lowering.batch import example_table
+from jaxattn.lowering.division import Axes, Division
 from jaxattn.lowering.launch import Output, launch
-from jaxattn.lowering.primitive import Call, Op
+from jaxattn.lowering.primitive import Call, Op, Run, sum_to
 from jaxattn.lowering.quantized import E4M3_FNUZ
-from jaxattn.lowering.rope_plain import Operands, Options
+from jaxattn.lowering.rope_plain import Angles, Operands, Options, Stream
 
 
 class _RopeOp(Op):
@@ -40,6 +41,19 @@ class _RopeOp(Op):
             quantised=options.schemes[0] is not None,
         )
 
+    def axes(self, operands: Operands, call: Call) -> tuple[Any, Any]:
+        each = [Axes(("tokens", f"heads{number}")) for number in range(len(operands.streams))]
+        streams = tuple(Stream._make([axes, Axes(), axes]) for axes in each)
+        return Operands(streams, Angles._make([Axes(), Axes(), Axes(("tokens",))])), each
+
+    def on_shard(self, operands: Operands, call: Call, division: Division, run: Run) -> Any:
+        if operands.angles.positions is None and division.parts("tokens") > 1:
+            length = _arrays(operands, call)[0].shape[-3]
+            positions = jax.lax.axis_index(division.over("tokens")) * length + jnp.arange(length, dtype=jnp.int32)
+            positions = jnp.expand_dims(positions, range(call.batch_rank))
+            operands = operands._replace(angles=operands.angles._replace(positions=positions))
+        return run(operands, call)
+
     def _tilings(self, operands: Operands, call: Call, config: RopeConfig) -> list[Tiling]:
         return [
             config.tiling(x.shape[-2], x.shape[-3])._replace(fnuz=scheme is not None and scheme.dtype == E4M3_FNUZ)
@@ -57,7 +71,8 @@ class _RopeOp(Op):
         **extra: Any,
     ) -> Any:
         """Returns `outputs`, filled in."""
-        from jaxattn.kernels.rope import Angles, Operand, Source
+        from jaxattn.kernels.rope import Angles as Tables
+        from jaxattn.kernels.rope import Operand, Source
 
         batch, problem = call.batch(operands), self.problem(operands, call)
 
@@ -78,7 +93,7 @@ class _RopeOp(Op):
         results = launch(
             *(kernel, sum(programs), arch, {"num_warps": config.warps}),
             **q_and_k([Source(*map(operand, stream)) for stream in operands.streams], "q", "k"),
-            angles=Angles(cos, sin, operands.angles.cos.shape[-2], positions),
+            angles=Tables(cos, sin, operands.angles.cos.shape[-2], positions),
             length=problem.length,
             eps=call.options.eps,
             q_programs=programs[0],
@@ -156,6 +171,10 @@ class Backward(_RopeOp):
             for x, wanted in zip(_arrays(operands, call), call.options.weight_gradients, strict=True)
         ]
 
+    def axes(self, operands: Operands, call: Call) -> tuple[Any, Any]:
+        given, each = super().axes(operands, call)
+        return given, [(axes, Axes(summed=axes.names)) for axes in each]
+
     def plain(self, operands: Operands, call: Call) -> list[Any]:
         def gradients(stream: Any, full: jax.ShapeDtypeStruct, wanted: bool) -> Any:
             x = jnp.broadcast_to(stream.cotangent if stream.x is None else stream.x, full.shape)
@@ -187,12 +206,6 @@ def refuse_table_derivatives(perturbed: Any) -> None:
             raise TypeError(
                 f'the kernels have no derivative in {name}; use jax.lax.stop_gradient on it, or implementation="xla"'
             )
-
-
-def sum_to(grad: jax.Array, like: Any) -> jax.Array:
-    """The gradient of an operand that examples share."""
-    shared = [axis for axis, size in enumerate(like.shape) if size != grad.shape[axis]]
-    return (grad.sum(shared, jnp.float32, keepdims=True) if shared else grad).astype(like.dtype)
 
 
 forward_op, rotation_op, backward_op = Forward(), Rotation(), Backward()

@@ -1,5 +1,6 @@
 """`gemm`."""
 
+import functools
 from typing import Any, Literal
 
 import jax
@@ -64,9 +65,9 @@ def gemm(
         raise ValueError(f'activation="swiglu" needs b to have an even N, got {n}')
 
     operands = vary_together(operands)
-    if implementation == "xla":
-        return plain.gemm(operands, options)
     batch_rank = operands.a.ndim - 2
+    if implementation == "xla":
+        return gemm_op.unbound(functools.partial(plain.gemm, options=options), operands, options, batch_rank=batch_rank)
     return gemm_op(operands, options, batch_rank=batch_rank, kernels_only=implementation == "triton", config=config)
 
 

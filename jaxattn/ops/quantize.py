@@ -55,11 +55,12 @@ def quantize(
 
     scheme, sources = Scheme(block, dtype, scale_dtype), vary_together(Operands(x, scales))
     operands = jax.lax.stop_gradient(sources)
+    batch_rank = x.ndim - len(block)
     if implementation == "xla":
-        return not_differentiable(scheme.apply(*operands), sources)
-    result = quantize_op(
-        operands, scheme, batch_rank=x.ndim - len(block), kernels_only=implementation == "triton", config=config
-    )
+        result = quantize_op.unbound(lambda given: scheme.apply(*given), operands, scheme, batch_rank=batch_rank)
+    else:
+        kernels_only = implementation == "triton"
+        result = quantize_op(operands, scheme, batch_rank=batch_rank, kernels_only=kernels_only, config=config)
     return not_differentiable(result, sources)
 
 

@@ -12,9 +12,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxattn.configs.rope import RopeConfig
 from jaxattn.lowering import rope_plain
-from jaxattn.lowering.primitive import vary_together
+from jaxattn.lowering.primitive import sum_to, vary_together
 from jaxattn.lowering.quantized import E8M0, FP8_DTYPES, SCALE_DTYPES, Quantized, Scheme
-from jaxattn.lowering.rope import backward_op, forward_op, refuse_table_derivatives, rotation_op, sum_to
+from jaxattn.lowering.rope import backward_op, forward_op, refuse_table_derivatives, rotation_op
 from jaxattn.lowering.rope_plain import Angles, Operands, Options, Stream
 from jaxattn.ops import arguments
 from jaxattn.ops.derivatives import reverse_only
@@ -55,7 +55,7 @@ def rope(
     operands = vary_together(Operands((Stream(x),), _angles(x, cos, sin, positions)))
     options = _pairing(interleaved, rotate)
     if implementation == "xla":
-        return rope_plain.transform(x, None, operands.angles, options).astype(x.dtype)
+        return _plain(operands, options)[0]
     [y] = rotation_op(operands, options, batch_rank=x.ndim - 3, kernels_only=implementation == "triton", config=config)
     return y
 
@@ -116,7 +116,7 @@ def qk_norm_rope_quant(
     schemes = options.schemes
     inputs = tuple(jax.lax.stop_gradient(s) if scheme else s for s, scheme in zip(streams, schemes, strict=True))
     if implementation == "xla":
-        results = rope_plain.forward(Operands(inputs, angles), options)
+        results = _plain(Operands(inputs, angles), options)
     else:
         results = _fused(reverse_only(Operands(inputs, angles)), options, implementation == "triton", config)
     q_out, k_out = (
@@ -124,6 +124,11 @@ def qk_norm_rope_quant(
         for y, stream in zip(results, streams, strict=True)
     )
     return q_out, k_out
+
+
+def _plain(operands: Operands, options: Options) -> list[Any]:
+    function = functools.partial(rope_plain.forward, options=options)
+    return forward_op.unbound(function, operands, options, batch_rank=operands.angles.cos.ndim - 2)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))

@@ -24,7 +24,7 @@ class Record:
     reason: str
     arch: str
     shape: tuple[int, ...]
-    """Of the op's first operand."""
+    """Of the op's first operand, on one device."""
     programs: int
     launch: Launch | None = field(repr=False, compare=False)
     """Private."""
@@ -39,7 +39,9 @@ class Explanation(list[Record]):
         from rich.table import Column, Table
 
         names = ("op", "shape", "arch", "kernel", "programs", "config", "source", "reason")
-        caption = "Shapes are global: each device chooses for its own shard." if self.global_shapes else None
+        caption = (
+            "Shapes are global over Auto axes: each device chooses for its own shard." if self.global_shapes else None
+        )
         table = Table(*(Column(name, overflow="fold") for name in names), caption=caption)
         for record in self:
             table.add_row(*(str(getattr(record, name)) for name in names))
@@ -76,9 +78,9 @@ def explain(fn: Callable[..., Any], *args: Any, arch: str | None = None) -> Expl
             call = equation.params["call"]
             avals: list[Any] = [variable.aval for variable in equation.invars]
             mesh = avals[0].sharding.mesh
-            explanation.global_shapes |= any(mesh.shape[axis] > 1 for axis in (*mesh.auto_axes, *mesh.explicit_axes))
-            choice, launches = op.plan(avals, call)
-            decision = choice.config, choice.source, choice.reason, call.target.likeliest.name, avals[0].shape
+            explanation.global_shapes |= any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+            choice, shape, launches = op.plan(avals, call)
+            decision = choice.config, choice.source, choice.reason, call.target.likeliest.name, shape
             explanation += [Record(op.name, each.name, *decision, each.programs, each) for each in launches]
             if not launches:
                 explanation.append(Record(op.name, "xla", *decision, 0, None))

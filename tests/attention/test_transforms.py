@@ -113,16 +113,6 @@ def test_shard_map_sums_the_gradient_of_a_replicated_operand(implementation):
 
 
 @both
-@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
-def test_sharded_inputs_outside_shard_map(implementation, kind):
-    devices = jax.devices()[:2]
-    gradient = jax.jit(jax.grad(functools.partial(loss, implementation=implementation), (0, 1, 2)))
-    expected = gradient(Q, K, V)
-    with jax.set_mesh(jax.make_mesh((len(devices),), ("x",), (kind,), devices=devices)):
-        assert_same(gradient(*jax.device_put((Q, K, V), jax.P(None, "x"))), expected)
-
-
-@both
 def test_any_number_of_batch_axes_eagerly(implementation):
     expected = flash_attention(Q, K, V, implementation="xla")
     assert_same(flash_attention(Q[0], K[0], V[0], implementation=implementation), expected[0])

@@ -53,6 +53,8 @@ class Options:
     deterministic: bool = False
     wanted: tuple[str, ...] = ()
     """For the backward pass: those of `bias`, `sinks` and `scale` whose gradient is asked for."""
+    partial: bool = False
+    """For the backward pass: whether `out` and `lse` are over more keys than these."""
 
     @property
     def dropout_threshold(self) -> int:

@@ -1,6 +1,7 @@
 """The forward and backward primitives."""
 
 import math
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -14,8 +15,15 @@ from jaxattn.configs.selection import Config
 from jaxattn.lowering.attention import plain, visits
 from jaxattn.lowering.attention.layout import Layout
 from jaxattn.lowering.attention.operands import Gradients, Operands, Residuals
+from jaxattn.lowering.division import Axes
 from jaxattn.lowering.launch import Output
 from jaxattn.lowering.primitive import Call, Op
+
+_TOKENS, _HEADS = Axes((None, "heads")), Axes(("heads",))
+_NAMED = dict.fromkeys(("q", "k", "v"), _TOKENS) | dict.fromkeys(
+    ("slopes", "sinks", "mask", "bias", "dropout_rows"), _HEADS
+)
+_OPERANDS = Operands._make(_NAMED.get(name, Axes()) for name in Operands._fields)
 
 
 def _problem(operands: Operands, batch: tuple[int, ...], call: Call) -> AttentionProblem:
@@ -60,6 +68,9 @@ class _Forward(Op):
     def problem(self, operands: Operands, call: Call) -> AttentionProblem:
         return _problem(operands, call.batch(operands), call)
 
+    def axes(self, operands: Operands, call: Call) -> tuple[Any, Any]:
+        return _OPERANDS, (_TOKENS, _HEADS)
+
     def plain(self, operands: Operands, call: Call) -> Any:
         results = plain.attention(operands, call.options)
         return jax.tree.map(lambda x, like: jnp.broadcast_to(x, like.shape), results, self.results(operands, call))
@@ -97,12 +108,22 @@ class _Backward(Op):
     def problem(self, residuals: Residuals, call: Call) -> AttentionProblem:
         return _problem(residuals.operands, call.batch(residuals), call)
 
+    def axes(self, residuals: Residuals, call: Call) -> tuple[Any, Any]:
+        shared = (_TOKENS, _TOKENS, _TOKENS, _HEADS, _HEADS, Axes())
+        gradients = Gradients(*(replace(axes, summed=("heads",)) for axes in shared))
+        return Residuals._make([_OPERANDS, _TOKENS, _HEADS, _TOKENS, _HEADS]), gradients
+
     def plain(self, residuals: Residuals, call: Call) -> Gradients:
         wanted = {name: x for name, x in self.results(residuals, call)._asdict().items() if x is not None}
         primals = {name: jnp.broadcast_to(getattr(residuals.operands, name), x.shape) for name, x in wanted.items()}
         (out, lse), pull = jax.vjp(lambda x: plain.attention(residuals.operands._replace(**x), call.options), primals)
         d_lse = jnp.zeros_like(lse) if residuals.d_lse is None else jnp.broadcast_to(residuals.d_lse, lse.shape)
-        return Gradients(**pull((jnp.broadcast_to(residuals.d_out, out.shape), d_lse))[0])
+        d_out = jnp.broadcast_to(residuals.d_out, out.shape)
+        if call.options.partial:  # Back through the merge with the other keys' results.
+            share = jnp.where(lse == -jnp.inf, 0, jnp.exp(lse - residuals.lse))
+            d_lse = share * (d_lse + (d_out * (out.astype(jnp.float32) - residuals.out)).sum(-1).mT)
+            d_out = (d_out * share.mT[..., None]).astype(d_out.dtype)
+        return Gradients(**pull((d_out, d_lse))[0])
 
     def kernels(self, residuals: Residuals, call: Call, config: Any, arch: Architecture) -> Gradients:
         from jaxattn.lowering.attention.portable import bias_gradient

@@ -28,6 +28,8 @@ class Options:
     activation: str | None = None
     exact: bool = False
     """Whether fp32 products must be true fp32."""
+    summed: tuple[int, ...] = ()
+    """For the gradient of a shared operand: batch axes, counted from the end, over which the product sums too."""
 
 
 def _swiglu(x: jax.Array) -> jax.Array:
@@ -78,6 +80,10 @@ def gemm(operands: Operands, options: Options) -> jax.Array:
         precision="highest" if options.exact else None,
         preferred_element_type=a.dtype if rounded else jnp.float32,
     )
+    return epilogue(product, bias, options)
+
+
+def epilogue(product: jax.Array, bias: jax.Array | None, options: Options) -> jax.Array:
     if bias is not None:
         product += bias[..., None, :].astype(jnp.float32)
     return ACTIVATIONS[options.activation](product).astype(options.out_dtype)

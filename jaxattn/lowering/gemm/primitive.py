@@ -12,9 +12,10 @@ from jax.interpreters import ad
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.gemm import REGISTRY
 from jaxattn.configs.gemm.problem import GemmProblem
-from jaxattn.lowering.gemm import plain
+from jaxattn.lowering.division import Axes, Division
+from jaxattn.lowering.gemm import plain, shards
 from jaxattn.lowering.gemm.plain import Operands, Options
-from jaxattn.lowering.primitive import Call, Op
+from jaxattn.lowering.primitive import Call, Op, Run, sum_to
 from jaxattn.lowering.quantized import Quantized
 
 _FP32 = jnp.dtype(jnp.float32)
@@ -35,10 +36,15 @@ class Gemm(Op):
     def results(self, operands: Operands, call: Call) -> jax.ShapeDtypeStruct:
         m, n, _ = plain.sizes(operands, call.options)
         columns = n // 2 if call.options.activation == "swiglu" else n
-        return jax.ShapeDtypeStruct((*call.batch(operands), m, columns), call.options.out_dtype)
+        batch = list(call.batch(operands))
+        for axis in call.options.summed:
+            batch[axis] = 1
+        return jax.ShapeDtypeStruct((*batch, m, columns), call.options.out_dtype)
 
     def problem(self, operands: Operands, call: Call) -> GemmProblem:
         options: Options = call.options
+        if options.summed:
+            operands = jax.eval_shape(lambda given: _deepened(given, call), operands)
         (a, b, bias), (m, n, k) = operands, plain.sizes(operands, options)
         batch = call.batch(operands)
         examples = math.prod(batch)
@@ -64,19 +70,24 @@ class Gemm(Op):
             exact=options.exact,
         )
 
+    def axes(self, operands: Operands, call: Call) -> tuple[Any, Axes]:
+        return shards.axes(operands, call.options)
+
+    def on_shard(self, operands: Operands, call: Call, division: Division, run: Run) -> jax.Array:
+        return shards.product(operands, call, division, run)
+
     def plain(self, operands: Operands, call: Call) -> jax.Array:
-        return plain.gemm(operands, call.options)
+        return plain.gemm(_deepened(operands, call), call.options)
 
     def kernels(self, operands: Operands, call: Call, config: Any, arch: Architecture) -> jax.Array:
         from jaxattn.lowering.gemm.launches import Product  # Late, because it imports Triton.
 
-        product = Product(operands, call.options, call.batch(operands), self.problem(operands, call), arch)
+        deep = _deepened(operands, call)
+        product = Product(deep, call.options, call.batch(deep), self.problem(operands, call), arch)
         return product.run(config).reshape(self.results(operands, call).shape)
 
     def _again(self, operands: Operands, call: Call, **options: Any) -> jax.Array:
-        arrays, structure = jax.tree.flatten(operands)
-        call = replace(call, structure=structure, options=replace(call.options, **options))
-        return self.primitive.bind(*arrays, call=call)[0]
+        return self.bind(operands, replace(call, options=replace(call.options, **options)))
 
     def _jvp(self, primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> Any:
         options: Options = call.options
@@ -95,9 +106,14 @@ class Gemm(Op):
             for name, tangent in zip("ab", moving, strict=False)
             if jax.tree.leaves(tangent)
         ]
-        terms = [jnp.broadcast_to(term, product.shape).astype(_FP32) for term in terms]
+        terms = [term.astype(_FP32) for term in terms]
         if moving.bias is not None:
-            terms.append(jnp.broadcast_to(moving.bias[..., None, :].astype(_FP32), product.shape))
+            terms.append(moving.bias[..., None, :].astype(_FP32))
+        sharding = jax.typeof(product).sharding
+        terms = [
+            jnp.broadcast_to(term, product.shape, out_sharding=sharding if any(sharding.spec) else None)
+            for term in terms
+        ]
         out, tangent = jax.jvp(
             lambda x: plain.ACTIVATIONS[options.activation](x).astype(options.out_dtype),
             (product,),
@@ -121,11 +137,14 @@ class Gemm(Op):
         if transposed:
             left, right = (right[0], not right[1]), (left[0], not left[1])
         x, y = _usable(left[0], left[1], like.dtype), _usable(right[0], not right[1], like.dtype)
-        shared = [axis for axis in range(call.batch_rank) if like.shape[axis] != cotangent.shape[axis]]
+        batch = call.batch((like, x, y))
+        shared = tuple(axis - len(batch) for axis, size in enumerate(batch) if like.shape[axis] != size)
         if shared:
             x, y = plain.dense(x, like.dtype), plain.dense(y, like.dtype)
-            x, y = _deepened(x, left[1], shared, cotangent.shape), _deepened(y, not right[1], shared, cotangent.shape)
-        gradient = self._again(Operands(x, y), call, transpose_a=left[1], transpose_b=right[1], out_dtype=like.dtype)
+        gradient = self._again(
+            Operands(x, y), call, transpose_a=left[1], transpose_b=right[1], out_dtype=like.dtype, summed=shared
+        )
+        gradient = sum_to(jnp.broadcast_to(gradient, like.shape), like)
         return [gradient if ad.is_undefined_primal(array) else None for array in arrays]
 
 
@@ -134,13 +153,20 @@ def _usable(x: Any, k_first: bool, dtype: Any) -> Any:
     return plain.dense(x, dtype) if isinstance(x, Quantized) and x.block[not k_first] == 1 else x
 
 
-def _deepened(x: jax.Array, k_first: bool, axes: list[int], batch: Sequence[int]) -> jax.Array:
-    """Merges the batch `axes` into K, so that the product itself sums over them."""
-    x = jnp.broadcast_to(x, [batch[axis] if axis in axes else size for axis, size in enumerate(x.shape)])
-    depth = x.ndim - (2 if k_first else 1)
-    shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-    shape[depth] *= math.prod(x.shape[axis] for axis in axes)
-    return jnp.moveaxis(x, axes, range(depth - len(axes), depth)).reshape(shape)
+def _deepened(operands: Operands, call: Call) -> Operands:
+    """Merges the batch axes that are summed into K, so that the product itself sums over them."""
+    batch, axes = call.batch(operands), [call.batch_rank + axis for axis in call.options.summed]
+
+    def merged(x: jax.Array, k_first: bool) -> jax.Array:
+        x = jnp.broadcast_to(x, [batch[axis] if axis in axes else size for axis, size in enumerate(x.shape)])
+        depth = x.ndim - (2 if k_first else 1)
+        shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+        shape[depth] *= math.prod(x.shape[axis] for axis in axes)
+        return jnp.moveaxis(x, axes, range(depth - len(axes), depth)).reshape(shape)
+
+    if not axes:
+        return operands
+    return Operands(merged(operands.a, call.options.transpose_a), merged(operands.b, not call.options.transpose_b))
 
 
 gemm_op = Gemm()

@@ -1,6 +1,6 @@
 """Runs attention on checked operands, and defines its gradient."""
 
-import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,9 +11,10 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxattn.configs.attention.hopper import HopperAttention, HopperAttentionGrad
 from jaxattn.configs.attention.portable import PortableAttention, PortableAttentionGrad
+from jaxattn.lowering import partition
 from jaxattn.lowering.attention import plain, primitives
-from jaxattn.lowering.attention.operands import Operands, Options, Residuals
-from jaxattn.lowering.primitive import Op, vary_together
+from jaxattn.lowering.attention.operands import Gradients, Operands, Options, Residuals
+from jaxattn.lowering.primitive import Op, sum_to, vary_together
 from jaxattn.ops.arguments import Implementation, check_config, check_implementation
 from jaxattn.ops.derivatives import reverse_only
 
@@ -28,14 +29,64 @@ _FORWARD, _BACKWARD = (PortableAttention, HopperAttention), (PortableAttentionGr
 
 
 @dataclass(frozen=True)
-class _Request:
+class Request:
+    """What the caller asked of the two primitives."""
+
     options: Options
     kernels_only: bool
-    forward: Any
-    backward: Any
+    forward_config: Any
+    backward_config: Any
 
-    def bind(self, op: Op, operands: Any, batch_rank: int, config: Any) -> Any:
-        return op(operands, self.options, batch_rank=batch_rank, kernels_only=self.kernels_only, config=config)
+    @classmethod
+    def checked(cls, options: Options, implementation: Implementation, config: AttentionConfig) -> "Request":
+        check_implementation(implementation, config)
+        if isinstance(config, tuple) and len(config) == 2:
+            forward, backward = config
+            check_config(forward, *_FORWARD)
+            check_config(backward, *_BACKWARD)
+        else:
+            check_config(config, *_FORWARD, *_BACKWARD)
+            forward, backward = (config, None) if isinstance(config, _FORWARD) else (None, config)
+        return cls(options, implementation == "triton" or config is not None, forward, backward)
+
+    def plain(self, operands: Operands) -> tuple[jax.Array, jax.Array]:
+        q_heads, kv_heads = operands.q.shape[-2], operands.k.shape[-2]
+        # XLA gathers if it must group sharded query heads under fewer KV heads than there are devices.
+        repeat = partition.may_outnumber(partition.mesh_of([jax.typeof(operands.q)]), kv_heads, q_heads)
+
+        def function(operands: Operands) -> tuple[jax.Array, jax.Array]:
+            if repeat:
+                heads = jnp.arange(q_heads) // (q_heads // kv_heads)
+                k, v = (x.astype(jnp.float32).take(heads, -2, mode="clip").astype(x.dtype) for x in operands[1:3])
+                operands = operands._replace(k=k, v=v)
+            return plain.attention(operands, self.options)
+
+        return primitives.forward.unbound(function, operands, self.options, batch_rank=operands.q.ndim - 3)
+
+    def forward(self, operands: Operands) -> tuple[jax.Array, jax.Array]:
+        return self._bind(primitives.forward, operands, self.options, operands.q, self.forward_config)
+
+    def backward(self, residuals: Residuals, wanted: tuple[str, ...]) -> Gradients:
+        options = replace(self.options, wanted=wanted)
+        gradients = self._bind(primitives.backward, residuals, options, residuals.out, self.backward_config)
+        return jax.tree.map(
+            sum_to,
+            gradients,
+            Gradients(**{name: getattr(residuals.operands, name) for name in ("q", "k", "v", *wanted)}),
+        )
+
+    def check_backward(self, operands: Operands) -> None:
+        """So that a bad config raises even if the call is never differentiated."""
+
+        def both(operands: Operands) -> None:
+            out, lse = self.forward(operands)
+            self.backward(Residuals(operands, out, lse, out, None), ())
+
+        if self.backward_config is not None:
+            jax.eval_shape(both, operands)
+
+    def _bind(self, op: Op, operands: Any, options: Options, like: jax.Array, config: Any) -> Any:
+        return op(operands, options, batch_rank=like.ndim - 3, kernels_only=self.kernels_only, config=config)
 
 
 @jax.tree_util.register_static
@@ -46,55 +97,47 @@ class _Wanted(tuple[str, ...]):
 def attend(
     operands: Operands, options: Options, return_lse: bool, implementation: Implementation, config: AttentionConfig
 ) -> Any:
-    check_implementation(implementation, config)
-    if isinstance(config, tuple) and len(config) == 2:
-        forward, backward = config
-        check_config(forward, *_FORWARD)
-        check_config(backward, *_BACKWARD)
-    else:
-        check_config(config, *_FORWARD, *_BACKWARD)
-        forward, backward = (config, None) if isinstance(config, _FORWARD) else (None, config)
+    request = Request.checked(options, implementation, config)
     if implementation == "xla":
-        out, lse = _named(*plain.attention(operands, options))
+        out, lse = named(*request.plain(operands))
     else:
         operands = vary_together(operands)
-        request = _Request(options, implementation == "triton" or config is not None, forward, backward)
-        if backward is not None:  # Checked now, although the call may never be differentiated.
-            jax.eval_shape(functools.partial(_check_backward, request), operands)
-        out, lse = _attend(request, reverse_only(operands))
+        request.check_backward(operands)
+        out, lse = _attend(request, operands)
     return (out, lse.mT) if return_lse else out
 
 
-def _named(out: jax.Array, lse: jax.Array) -> tuple[jax.Array, jax.Array]:
+def named(out: jax.Array, lse: jax.Array) -> tuple[jax.Array, jax.Array]:
     return checkpoint_name(out, ATTENTION_CHECKPOINT_NAMES[0]), checkpoint_name(lse, ATTENTION_CHECKPOINT_NAMES[1])
 
 
-def _forward(request: _Request, operands: Operands) -> tuple[jax.Array, jax.Array]:
-    return _named(*request.bind(primitives.forward, operands, operands.q.ndim - 3, request.forward))
+def with_gradient(
+    forward: Callable[[Any, Operands], tuple[jax.Array, jax.Array]],
+    backward: Callable[[Any, Residuals, tuple[str, ...]], Gradients],
+) -> Callable[[Any, Operands], tuple[jax.Array, jax.Array]]:
+    """Joins two passes, whose first argument is static, into one function with a reverse-mode gradient."""
+
+    def primal(static: Any, operands: Operands) -> tuple[jax.Array, jax.Array]:
+        return named(*forward(static, operands))
+
+    def forward_rule(static: Any, primals: Any) -> Any:
+        perturbed = [name for name, x in primals._asdict().items() if x is not None and x.perturbed]
+        if "slopes" in perturbed:
+            raise TypeError('alibi_slopes has no gradient in the kernels; use stop_gradient, or implementation="xla"')
+        operands = custom_vjp_primal_tree_values(primals)
+        out, lse = primal(static, operands)
+        wanted = _Wanted(name for name in ("bias", "sinks", "scale") if name in perturbed)
+        return (out, lse), (operands, out, lse, wanted)
+
+    def backward_rule(static: Any, saved: Any, cotangents: Any) -> tuple[Operands]:
+        operands, out, lse, wanted = saved
+        d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
+        residuals = Residuals(operands, out, lse, jnp.zeros_like(out) if d_out is None else d_out, d_lse)
+        return (Operands(**backward(static, residuals, tuple(wanted))._asdict()),)
+
+    function = jax.custom_vjp(primal, nondiff_argnums=(0,))
+    function.defvjp(forward_rule, backward_rule, symbolic_zeros=True)
+    return lambda static, operands: function(static, reverse_only(operands))
 
 
-def _check_backward(request: _Request, operands: Operands) -> None:
-    out, lse = _forward(request, operands)
-    request.bind(primitives.backward, Residuals(operands, out, lse, out, None), out.ndim - 3, request.backward)
-
-
-def _forward_rule(request: _Request, primals: Any) -> Any:
-    perturbed = [name for name, x in primals._asdict().items() if x is not None and x.perturbed]
-    if "slopes" in perturbed:
-        raise TypeError('alibi_slopes has no gradient in the kernels; use stop_gradient, or implementation="xla"')
-    operands = custom_vjp_primal_tree_values(primals)
-    out, lse = _forward(request, operands)
-    return (out, lse), (operands, out, lse, _Wanted(name for name in ("bias", "sinks", "scale") if name in perturbed))
-
-
-def _backward_rule(request: _Request, saved: Any, cotangents: Any) -> tuple[Operands]:
-    operands, out, lse, wanted = saved
-    d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
-    residuals = Residuals(operands, out, lse, jnp.zeros_like(out) if d_out is None else d_out, d_lse)
-    request = replace(request, options=replace(request.options, wanted=tuple(wanted)))
-    gradients = request.bind(primitives.backward, residuals, out.ndim - 3, request.backward)
-    return (Operands(**gradients._asdict()),)
-
-
-_attend = jax.custom_vjp(_forward, nondiff_argnums=(0,))
-_attend.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
+_attend = with_gradient(Request.forward, Request.backward)

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxattn.configs.attention.problem import MAX_LENGTH
 from jaxattn.lowering.attention.operands import Operands, Options
+from jaxattn.lowering.primitive import varying_axes
 from jaxattn.ops.arguments import KERNEL_DTYPES, array, flag, float_operands, is_number, needs_true_fp32, static_number
 
 FAR = 2**30 - 1
@@ -21,6 +22,13 @@ class Shapes:
     q_size: int
     kv_size: int
     q_heads: int
+
+
+@dataclass(frozen=True)
+class SharedKey:
+    """A `dropout_key` whose one mask serves every example and head, as with Flax's `broadcast_dropout`."""
+
+    key: Any
 
 
 def main_operands(q: Any, k: Any, v: Any) -> tuple[Operands, Shapes]:
@@ -41,6 +49,12 @@ def main_operands(q: Any, k: Any, v: Any) -> tuple[Operands, Shapes]:
             raise ValueError(f"{name} must have a head dim of at least 1, got shape {x.shape}")
         if x.shape[-3] > MAX_LENGTH:
             raise ValueError(f"{name} may have up to {MAX_LENGTH} tokens a sequence, got {x.shape[-3]}")
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if (sharding := jax.typeof(x).sharding).shard_shape(x.shape)[-3] != x.shape[-3]:
+            raise ValueError(
+                f"{name} is sharded along its sequence, as {sharding.spec}: call jaxattn.ring_attention inside "
+                "shard_map, or jax.reshard it over batch and heads"
+            )
     return Operands(q, k, v), Shapes(batch, q.shape[-3], k.shape[-3], q.shape[-2])
 
 
@@ -49,14 +63,14 @@ def with_score_options(
     shapes: Shapes,
     *,
     scale: Any,
-    alibi_slopes: Any,
     softcap: Any,
     sinks: Any,
-    dropout_rate: Any,
-    dropout_key: Any,
-    deterministic_grad: Any,
+    alibi_slopes: Any = None,
+    dropout_rate: Any = 0.0,
+    dropout_key: Any = None,
+    deterministic_grad: Any = False,
 ) -> tuple[Operands, Options]:
-    """The options that dense and packed attention share."""
+    """The options that dense, packed and ring attention share."""
     static_scale = None
     if scale is None or is_number(scale):
         static_scale = operands.q.shape[-1] ** -0.5 if scale is None else static_number("scale", scale)
@@ -64,13 +78,13 @@ def with_score_options(
         scale = array("scale", scale, "floating")
         if scale.ndim:
             raise ValueError(f"scale must be a scalar, got shape {scale.shape}")
-        operands = operands._replace(scale=jnp.broadcast_to(scale.astype(jnp.float32), shapes.batch))
+        operands = operands._replace(scale=scale.astype(jnp.float32).reshape([1] * len(shapes.batch)))
     if softcap is not None and (softcap := static_number("softcap", softcap)) <= 0:
         raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
     if not 0 <= (dropout_rate := static_number("dropout_rate", dropout_rate)) < 1:
         raise ValueError(f"dropout_rate must be at least 0 and below 1, got {dropout_rate}")
     if dropout_rate:
-        rows, columns = _dropout_words(dropout_key, shapes)
+        rows, columns = _dropout_words(dropout_key, operands, shapes)
         operands = operands._replace(dropout_rows=rows, dropout_columns=columns)
     operands = operands._replace(
         slopes=_per_head("alibi_slopes", alibi_slopes, shapes), sinks=_per_head("sinks", sinks, shapes)
@@ -155,21 +169,42 @@ def _per_head(name: str, value: Any, shapes: Shapes) -> Any:
     x, full = array(name, value, "floating"), (*shapes.batch, shapes.q_heads)
     if x.shape not in (full, full[-1:]):
         raise ValueError(f"{name} must have shape {full[-1:]} or {full}, a number for each query head, got {x.shape}")
-    return jnp.broadcast_to(x.astype(jnp.float32), full)
+    return jnp.expand_dims(x.astype(jnp.float32), range(len(full) - x.ndim))
 
 
-def _dropout_words(key: Any, shapes: Shapes) -> tuple[jax.Array, jax.Array]:
+def _dropout_words(key: Any, operands: Operands, shapes: Shapes) -> tuple[jax.Array, jax.Array]:
     """A word for each query of each head, and one for each key. They settle the mask for any tiling."""
     if key is None:
         raise ValueError("dropout_key must be given when dropout_rate is above 0")
+    shared = isinstance(key, SharedKey)
     try:
-        row_key, column_key = jax.random.split(key)
+        keys = list(jax.random.split(key.key if shared else key))
     except (TypeError, ValueError) as error:
         raise TypeError(f"dropout_key must be one JAX random key: {error}") from None
-    rows = jax.random.bits(row_key, (*shapes.batch, shapes.q_heads, shapes.q_size), jnp.uint32)
-    columns = jax.random.bits(column_key, (*shapes.batch, shapes.kv_size), jnp.uint32)
+    if shared:
+        rows = jax.random.bits(keys[0], (*[1] * len(shapes.batch), 1, shapes.q_size), jnp.uint32)
+        rows = jnp.repeat(rows, shapes.q_heads, -2)
+        columns = jax.random.bits(keys[1], (*[1] * len(shapes.batch), shapes.kv_size), jnp.uint32)
+    else:
+        for axis in _shard_axes(operands):
+            keys = [jax.random.fold_in(each, jax.lax.axis_index(axis)) for each in keys]
+        sharding = jax.typeof(operands.q).sharding
+        *batch, _, heads, _ = sharding.spec
+        row_sharding, column_sharding = (
+            sharding.update(spec=jax.P(*spec)) if any(spec) else None for spec in ((*batch, heads), batch)
+        )
+        rows_shape, columns_shape = (*shapes.batch, shapes.q_heads, shapes.q_size), (*shapes.batch, shapes.kv_size)
+        rows = jax.random.bits(keys[0], rows_shape, jnp.uint32, out_sharding=row_sharding)
+        columns = jax.random.bits(keys[1], columns_shape, jnp.uint32, out_sharding=column_sharding)
     # Multiplying by an odd word permutes the words, so each row's products are as random as the columns' words.
     return (rows | 1).view(jnp.int32), (columns | 1).view(jnp.int32)
+
+
+def _shard_axes(operands: Operands) -> list[Any]:
+    """The `shard_map` axes along which devices may hold different operands. Without `check_vma`, that is all."""
+    mesh, varying = jax.sharding.get_abstract_mesh(), varying_axes(operands)
+    axes = (axis for axis in mesh.manual_axes if mesh.shape[axis] > 1)
+    return [axis for axis in axes if axis in varying or not varying_axes(jax.lax.axis_index(axis))]
 
 
 def _shape(*sizes: object) -> str:
