@@ -54,6 +54,16 @@ def may_outnumber(mesh: AbstractMesh, short: int, long: int) -> bool:
     return any(long % size == 0 and short % size for size in free)
 
 
+def outnumbered(short: jax.Array, long: jax.Array, axis: int) -> bool:
+    """Whether devices seem to divide `long` along `axis`, while they surely leave `short` whole there."""
+    mesh, few, many = mesh_of([jax.typeof(long)]), short.shape[axis], long.shape[axis]
+    kept, shard = (jax.typeof(x).sharding.shard_shape(x.shape)[axis] for x in (short, long))
+    auto = [mesh.shape[name] for name in mesh.auto_axes if mesh.shape[name] > 1]
+    if not (kept == few > 1 and many and all(few % size for size in auto)):
+        return False
+    return any(many % parts == 0 and few % parts for parts in (many // shard, *auto))
+
+
 def lower_bare(function: Callable[..., Any], ctx: mlir.LoweringRuleContext, values: Sequence[Any]) -> Any:
     """Lowers `function` on arrays whose types say nothing of sharding."""
 
