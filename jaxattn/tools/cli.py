@@ -3,6 +3,9 @@
 import typer
 
 from jaxattn.tools.bench import attention, gemm, rope
+from jaxattn.tools.chips.doctor import doctor
+from jaxattn.tools.chips.inspection import inspect
+from jaxattn.tools.chips.precompile import precompile
 from jaxattn.tools.demo import demo
 from jaxattn.tools.tuning import command as tune
 
@@ -14,3 +17,6 @@ bench.command("attention")(attention.attention)
 bench.command("rope")(rope.command)
 bench.command("gemm")(gemm.command)
 app.command("tune")(tune.command)
+app.command()(inspect)
+app.command()(precompile)
+app.command()(doctor)

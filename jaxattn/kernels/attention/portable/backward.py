@@ -19,7 +19,7 @@ def attention_dq(
 ) -> None:  # fmt: skip
     """Unless `SCALED`, dQ lacks its factor of `scale`."""
     place = first_place(schedule, tiling)
-    for _ in range(turns(place, schedule, tiling)):
+    for _ in tl.range(turns(place, schedule, tiling), disable_licm=True):
         _dq(place, q, k, v, d_out, statistics, scene, schedule, dq, spec, tiling, SCALED)
         place = partner(place, schedule)
 
@@ -75,7 +75,7 @@ def attention_dkdv(
     If `dk` or `dv` is None, the compiler drops the work that only it needs.
     """
     place = first_place(schedule, tiling)
-    for _ in range(turns(place, schedule, tiling)):
+    for _ in tl.range(turns(place, schedule, tiling), disable_licm=True):
         _dkdv(place, q, k, v, d_out, statistics, scene, schedule, dk, dv, spec, tiling)
         place = partner(place, schedule)
 

@@ -17,7 +17,7 @@ def attention_forward(
     spec: tl.constexpr, tiling: tl.constexpr,
 ) -> None:  # fmt: skip
     place = first_place(schedule, tiling)
-    for _ in range(turns(place, schedule, tiling)):
+    for _ in tl.range(turns(place, schedule, tiling), disable_licm=True):
         _attend(place, q, k, v, scene, schedule, out, lse, spec, tiling)
         place = partner(place, schedule)
 

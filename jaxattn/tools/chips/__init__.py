@@ -1,0 +1,1 @@
+"""The commands that look at kernels chip by chip: `inspect`, `precompile` and `doctor`."""

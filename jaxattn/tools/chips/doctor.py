@@ -1,0 +1,98 @@
+"""`jaxattn doctor`."""
+
+import functools
+import os
+import platform
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from typing import Annotated, Any
+
+import jax
+import numpy as np
+import typer
+
+from jaxattn.configs.architectures import KIB
+from jaxattn.lowering import target
+from jaxattn.tools.bench import samples
+from jaxattn.tools.chips import options
+from jaxattn.tools.chips.examples import EXAMPLES, Example
+from jaxattn.tools.chips.invariants import INVARIANTS, Pair
+from jaxattn.tools.explain import explain
+from jaxattn.tools.tuning.tuner import _setup
+
+_SETTINGS = ("JAXATTN_", "TRITON_", "AMDGCN_", "HSA_OVERRIDE_")
+
+type Check = Callable[[list[str]], str | None]
+"""Says what is wrong, if anything, and adds to the list whatever would help to find out why."""
+
+
+def doctor(only: Annotated[str | None, typer.Option(help="Run the checks whose name holds this text.")] = None) -> None:
+    """Runs every kernel family on this device against plain JAX and exact invariants. Exits with 1 on a mismatch."""
+    with options.errors_as_messages():
+        checks = {name: check for name, check in _checks() if (only or "").lower() in name.lower()}
+        if not checks:
+            raise ValueError(f"--only must be part of a check's name, such as attention or gemm; got {only!r}")
+        for name, value in _facts().items():
+            typer.echo(f"{name}: {value}")
+    typer.echo()
+    failures = 0
+    for name, check in checks.items():
+        # The name comes first, so that it is there if the process dies.
+        typer.echo(f"{name} ".ljust(56, ".") + " ", nl=False)
+        details: list[str] = []
+        try:
+            fault = check(details)
+        except Exception as error:
+            fault = f"{type(error).__name__}: {error}"
+        typer.echo("\n    ".join(["FAILED", *fault.splitlines(), *details]) if fault else "ok")
+        failures += bool(fault)
+    typer.echo(f"\n{failures} of {len(checks)} checks FAILED." if failures else f"\nAll {len(checks)} checks passed.")
+    raise typer.Exit(bool(failures))
+
+
+def _facts() -> dict[str, str]:
+    """No paths, so that it can be pasted anywhere."""
+    arch, facts = target.current().likeliest, {"python": f"{platform.python_version()} on {platform.platform()}"}
+    facts |= _setup()
+    facts |= {
+        each.name: each.version for each in metadata.distributions() if each.name.endswith(("-plugin", "_plugin"))
+    }
+    facts["architecture"] = arch.name
+    if arch.platform != "cpu":
+        facts["architecture"] += (
+            f", {arch.units} units in {arch.chiplets} chiplet(s), waves of {arch.wave_size}, "
+            f"{arch.shared_memory // KIB} KiB of shared memory, FP8 {arch.fp8 or 'in software'}"
+        )
+    if not target.local_gpu():
+        facts["note"] = "JAX sees NO GPU here, so these checks run under the interpreter and say nothing about one"
+    settings = sorted(name for name in os.environ if name.startswith(_SETTINGS))
+    return facts | {name: "(a path)" if os.sep in os.environ[name] else os.environ[name] for name in settings}
+
+
+def _checks() -> Iterator[tuple[str, Check]]:
+    for name, invariant in INVARIANTS.items():
+        yield name, functools.partial(_exact, invariant)
+    for example in EXAMPLES:
+        yield f"{example.name}, small", functools.partial(_against_plain_jax, example, example.small)
+        if target.local_gpu():  # Only these reach the largest tilings.
+            yield f"{example.name}, typical", functools.partial(_against_plain_jax, example, example.typical)
+
+
+def _exact(invariant: Callable[[], Pair], _: list[str]) -> str | None:
+    got, expected = (np.asarray(x).astype(np.float64) for x in invariant())
+    if not len(wrong := np.argwhere(got != expected)):
+        return None
+    first = tuple(wrong[0].tolist())
+    return f"{len(wrong)} of {got.size} elements are wrong; the one at {first} is {got[first]}, not {expected[first]}"
+
+
+def _against_plain_jax(example: Example, sizes: tuple[Any, ...], details: list[str]) -> str | None:
+    random = np.random.default_rng(0)
+    arguments = [
+        random.standard_normal(x.shape, np.float32).astype(x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else x
+        for x in example.arguments(*sizes)
+    ]
+    kernels = functools.partial(example.function, implementation="triton", config=example.config)
+    details += [f"{record.kernel}: {record.config} ({record.source})" for record in explain(kernels, *arguments)]
+    expected = jax.jit(functools.partial(example.function, implementation="xla"))(*arguments)
+    return samples.checker(arguments, expected)(jax.jit(kernels)(*arguments), expected)

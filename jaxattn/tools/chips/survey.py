@@ -1,0 +1,114 @@
+"""Finds the distinct kernels that some calls need on some architectures, and works through them."""
+
+import contextlib
+import multiprocessing
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import jax
+
+from jaxattn.configs.architectures import Architecture
+from jaxattn.configs.selection import Choice
+from jaxattn.lowering import target
+from jaxattn.lowering.launch import Launch
+from jaxattn.tools.chips import examples
+from jaxattn.tools.tuning import shapes
+from jaxattn.tools.tuning.jobs import Job, jobs_of
+
+MOST_WORKERS = 8
+
+type Calls = Iterable[tuple[str, Job]]
+"""Each with its label."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One binary, and the first call that needs it. It can be sent to a worker process, as a `Launch` cannot."""
+
+    label: str
+    job: Job
+    choice: Choice
+    number: int
+    """Among the call's launches."""
+    name: str
+    key: str
+
+    @property
+    def arch(self) -> Architecture:
+        return self.job.call.target.likeliest
+
+    def launch(self) -> Launch:
+        return self.job.op.plan(self.job.like, self.job.call)[1][self.number]
+
+
+def typical_calls(only: str | None = None) -> Calls:
+    for example in examples.named(only):
+        yield from ((example.name, job) for job in jobs_of(example.function, example.arguments(*example.typical)))
+
+
+def file_calls(path: Path, columns: Mapping[str, Sequence[str]], skip: Callable[[str], object]) -> Calls:
+    """`skip` is told of each row that no op here can run."""
+    read = shapes.read(path, columns)
+    for line in dict.fromkeys(read.unsupported):
+        skip(line)
+    return [(str(job), job) for job in read.jobs]
+
+
+def shape_calls(text: str, columns: Mapping[str, Sequence[str]], skip: Callable[[str], object]) -> Calls:
+    """For one row of a shape file, written as `m=16,n=4096,k=4096`."""
+    names, signs, values = zip(*(cell.partition("=") for cell in text.split(",")), strict=True)
+    if not all(signs):
+        raise ValueError(f"--shape takes a shape file's columns with their values, as in m=16,n=64,k=64; got {text!r}")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "shape.csv")
+        path.write_text(f"{','.join(names)}\n{','.join(values)}\n", encoding="utf-8")
+
+        def reworded(message: str) -> str:
+            message = re.sub(rf"{re.escape(str(path))}(, line \d)?", lambda _: f"--shape {text}", message)
+            return message.replace("neither this line nor any below is a header with", "expected")
+
+        try:
+            return file_calls(path, columns, lambda line: skip(reworded(line)))
+        except ValueError as error:
+            raise ValueError(reworded(str(error))) from None
+
+
+def kernels(arch: str, units: int | None, calls: Callable[[], Calls], skip: Callable[[str], object]) -> list[Kernel]:
+    """What `implementation="triton"` launches for the calls, and so all that dispatch may."""
+    from jaxattn.lowering import gpu  # Late, because it imports Triton.
+
+    with target.assume(arch, units):
+        labelled = list(calls())
+    found: dict[str, Kernel] = {}
+    for label, job in labelled:
+        job = Job(job.op, replace(job.call, kernels_only=True), job.like)
+        try:
+            choice, launches = job.op.plan(job.like, job.call)
+        except ValueError as error:
+            skip(f"{label}: {error}")
+            continue
+        for number, launch in enumerate(launches):
+            key = gpu.key(launch)
+            found.setdefault(key, Kernel(label, job, choice, number, launch.name, key))
+    return list(found.values())
+
+
+def each[T](work: Callable[[Kernel], T], chosen: Sequence[Kernel], workers: int | None) -> Iterator[T]:
+    """`map`, in several processes: one process compiles one kernel at a time."""
+    workers = min(workers or min(os.cpu_count() or 1, MOST_WORKERS), len(chosen))
+    if workers <= 1:
+        yield from map(work, chosen)
+        return
+    with contextlib.ExitStack() as stack:
+        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _keep_off_the_gpu)
+        stack.callback(pool.shutdown, cancel_futures=True)
+        yield from pool.map(work, chosen)
+
+
+def _keep_off_the_gpu() -> None:
+    jax.config.update("jax_platforms", "cpu")
