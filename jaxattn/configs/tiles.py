@@ -1,9 +1,20 @@
 """Arithmetic for tiles."""
 
+from typing import NamedTuple
+
 from jaxattn.configs.architectures import Architecture
 
 MAX_PER_THREAD = 256
 """Elements of a tile. More would spill registers, and take minutes to compile."""
+
+
+class Loop(NamedTuple):
+    """One attention kernel's tiling: it owns so many rows, and walks the other axis in steps of so many."""
+
+    own: int
+    step: int
+    warps: int
+    stages: int
 
 
 def power_of_two(n: int) -> int:

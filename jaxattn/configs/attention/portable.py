@@ -1,26 +1,18 @@
 """Configs and rules for the portable attention kernels."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jaxattn.configs.architectures import Architecture
+from jaxattn.configs.attention import amd
 from jaxattn.configs.attention.problem import MAX_SPLITS, AttentionProblem
 from jaxattn.configs.selection import Choice, Config, over_shared_memory
-from jaxattn.configs.tiles import amd_switches, power_of_two, warp_counts
+from jaxattn.configs.tiles import Loop, amd_switches, power_of_two, warp_counts
 
 BLOCKS = (16, 32, 64, 128, 256)
 STAGES = range(1, 6)
 SPLITS = range(1, MAX_SPLITS + 1)
-
-
-class Loop(NamedTuple):
-    """One kernel's tiling: it owns so many rows, and walks the other axis in steps of so many."""
-
-    own: int
-    step: int
-    warps: int
-    stages: int
 
 
 @dataclass(frozen=True)
@@ -112,9 +104,10 @@ def shared_memory(loop: Loop, problem: AttentionProblem, arch: Architecture, bac
     resident = loop.own * (qk + value * backward)
     pairs = loop.own * loop.step
     stage = loop.step * (qk + value + 16) + pairs * (problem.bias_itemsize + problem.mask)
-    # Asynchronous MMAs read from shared memory, so the stage in use takes a buffer too.
+    # Asynchronous MMAs read from shared memory, so the stage in use takes a buffer too. So it does where
+    # AMD's chips copy straight into LDS.
     asynchronous = arch.name in ("sm90", "sm100")
-    buffers = loop.stages if asynchronous else max(1, loop.stages - 1)
+    buffers = loop.stages if asynchronous or arch.name in ("gfx950", "gfx1250") else max(1, loop.stages - 1)
     scratch = pairs * max(problem.bias_itemsize, problem.itemsize * (not asynchronous))
     if arch.platform == "rocm":  # Here a tile's own rows only pass through on their way to registers.
         return max(loop.own * max(qk, value), buffers * stage + scratch)
@@ -146,30 +139,20 @@ _OTHER_NVIDIA = {
     128: _Preferred(Loop(64, 64, 4, 2), Loop(64, 32, 4, 2), Loop(64, 32, 4, 2)),
     256: _Preferred(Loop(64, 32, 4, 2), Loop(32, 32, 4, 2), Loop(32, 32, 8, 2)),
 }
-_INSTINCT = {
-    128: _Preferred(Loop(128, 64, 4, 1), Loop(128, 32, 4, 1), Loop(128, 32, 4, 1), waves_per_eu=2),
-    256: _Preferred(Loop(64, 32, 4, 1), Loop(64, 32, 4, 1), Loop(64, 16, 4, 1), waves_per_eu=1),
-}
-_RADEON = {
-    128: _Preferred(Loop(64, 32, 4, 2), Loop(64, 16, 4, 1), Loop(64, 16, 4, 1), waves_per_eu=1),
-    256: _Preferred(Loop(64, 16, 4, 1), Loop(32, 16, 4, 1), Loop(32, 16, 4, 1), waves_per_eu=1),
-}
 _TABLES = {
     "sm80": _SM80,
     "sm90": _SM90,
-    "gfx90a": _INSTINCT,
-    "gfx942": _INSTINCT,
-    "gfx950": _INSTINCT,
-    "gfx1250": _INSTINCT,
-    "gfx1100": _RADEON,
-    "gfx1201": _RADEON,
     # Few, large steps: each costs the interpreter about the same.
     "interpreter": {256: _Preferred(Loop(64, 64, 4, 1), Loop(64, 64, 4, 1), Loop(64, 64, 4, 1))},
 }
 
 
 def _preferred(problem: AttentionProblem, arch: Architecture) -> tuple[_Preferred, str]:
-    table = _TABLES.get(arch.name, _RADEON if arch.platform == "rocm" else _OTHER_NVIDIA)
+    if arch.platform == "rocm":
+        ladders, reason = amd.ladders(problem, arch)
+        forward, dq = (amd.rung(ladder, problem.query_tiles, arch) for ladder in (ladders.forward, ladders.dq))
+        return _Preferred(forward, dq, amd.rung(ladders.dkdv, problem.key_tiles, arch), *ladders[3:]), reason
+    table = _TABLES.get(arch.name, _OTHER_NVIDIA)
     width = min(width for width in table if width >= problem.widest)
     kind = f"{arch.name} tiling" if arch.name in _TABLES else "safe tiling"
     return table[width], f"{kind} for head dims to {width}"
@@ -206,7 +189,10 @@ def forward_rule(problem: AttentionProblem, arch: Architecture) -> Choice:
         return Choice(None, limit)
     preferred, reason = _preferred(problem, arch)
     loop = _fitted(preferred.forward, problem.query_tiles, problem, arch, backward=False)
-    config = PortableAttention(*loop, problem.forward_splits(loop.own, arch), preferred.waves_per_eu)
+    config = PortableAttention(*loop, problem.forward_splits(loop.own, arch))
+    if arch.platform == "rocm":
+        switches = amd.switches(problem.query_tiles(loop.own), problem.examples * problem.q_heads, problem, arch)
+        config = PortableAttention(*loop, amd.forward_splits(loop, problem, arch), preferred.waves_per_eu, **switches)
     load = problem.query_tiles(loop.own) * config.splits / arch.units
     return _choose(config, f"{reason}; {load:.3g} programs a unit", problem, arch)
 
@@ -218,7 +204,10 @@ def backward_rule(problem: AttentionProblem, arch: Architecture) -> Choice:
     dq = _fitted(preferred.dq, problem.query_tiles, problem, arch, backward=True)
     dkdv = _fitted(preferred.dkdv, problem.key_tiles, problem, arch, backward=True)
     splits = problem.backward_splits(dkdv.own, arch)
-    config = PortableAttentionGrad(*dq, *dkdv, splits, min(preferred.waves_per_eu, 1), preferred.separate_dv)
+    config = PortableAttentionGrad(*dq, *dkdv, splits, separate_dv=preferred.separate_dv)
+    if arch.platform == "rocm":
+        switches = amd.switches(problem.key_tiles(dkdv.own), problem.examples * problem.kv_heads, problem, arch)
+        config = replace(config, **switches)
     load = problem.key_tiles(dkdv.own) * config.splits / arch.units
     return _choose(config, f"{reason}; {load:.3g} dK programs a unit", problem, arch)
 
