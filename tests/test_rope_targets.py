@@ -20,6 +20,7 @@ from jaxattn.lowering import gpu, target
 from jaxattn.tools.bench import rope as bench
 from jaxattn.tools.cli import app
 from tests.rope_oracle import E4M3, E8M0, FNUZ
+from tests.targets import on
 
 TARGETS = ("sm80", "sm90", "gfx90a", "gfx942", "gfx950", "gfx1250", "gfx1100", "gfx1201")
 
@@ -94,11 +95,9 @@ def test_every_kernel_compiles_without_spills(arch):
         assert code["cubin"] if arch.startswith("sm") else ".vgpr_spill_count: 0" in code["amdgcn"]
 
 
-@pytest.mark.parametrize(
-    ("platform", "arch"),
-    [pytest.param(*pair, marks=pytest.mark.lowering(pair[0])) for pair in (("cuda", "sm90"), ("rocm", "gfx942"))],
-)
-def test_lowering(platform, arch):
+@pytest.mark.parametrize("arch", on(*TARGETS[1:]))
+def test_lowering(arch):
+    platform = ARCHITECTURES[arch].platform
     with target.assume(arch):
         text = jax.jit(every_kernel).trace(*SHAPES).lower(lowering_platforms=(platform,)).as_text()
     assert len(re.findall(r"custom_call @\w*triton", text)) == 7

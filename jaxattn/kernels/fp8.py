@@ -66,3 +66,14 @@ def _encode(x: tl.tensor, FNUZ: tl.constexpr) -> tl.tensor:
     else:
         code = tl.where(x != x, 0x7F, code | sign)
     return code.to(tl.uint8)
+
+
+@triton.jit
+def decode(code: tl.tensor, FNUZ: tl.constexpr) -> tl.tensor:
+    """The value of an e4m3 byte, without the chip's help. Its bits, moved into an fp16, are off by a power of two."""
+    bits = code.to(tl.uint16)
+    small = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+    if FNUZ:
+        return tl.where(bits == 0x80, float("nan"), small * 128)
+    else:
+        return tl.where(bits & 0x7F == 0x7F, float("nan"), small * 256)

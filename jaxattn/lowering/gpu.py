@@ -95,6 +95,8 @@ def _source(launch: Launch) -> tuple[ASTSource, dict[str, Any]]:
             return f"tensordesc<{element}[{','.join(map(str, value.block))}],{value.layout!r}>"
         if isinstance(value, Buffer) or (isinstance(value, Stride) and value % 16 == 0):
             hints[path] = [["tt.divisibility", 16]]
+        elif isinstance(value, Stride) and value % 8 == 0 and launch.arch.platform == "rocm":
+            hints[path] = [["tt.divisibility", 8]]  # For 16-bit elements, enough to load 16 bytes.
         if isinstance(value, Buffer):
             if buffer_loads and value.nbytes <= MAX_BUFFER_BYTES:
                 hints[path].append(["tt.pointer_range", 32])

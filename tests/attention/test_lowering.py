@@ -10,6 +10,7 @@ from jaxattn.configs.architectures import ARCHITECTURES
 from jaxattn.lowering import gpu, target
 from tests.attention.cases import CASES, program
 from tests.attention.cases import case as make_case
+from tests.targets import on
 
 TRAINING = make_case(2, 4096, heads=(8, 2), dims=(128, 128), causal=True)
 
@@ -17,10 +18,6 @@ TRAINING = make_case(2, 4096, heads=(8, 2), dims=(128, 128), causal=True)
 def abstract(case):
     run, arguments = program(case)
     return run, jax.eval_shape(lambda: arguments)
-
-
-def on(*names):
-    return [pytest.param(name, marks=pytest.mark.lowering(ARCHITECTURES[name].platform)) for name in names]
 
 
 def lower(case, arch, monkeypatch):

@@ -14,6 +14,7 @@ from jaxattn.configs.candidates import candidates
 from jaxattn.configs.gemm import REGISTRY
 from jaxattn.configs.gemm.problem import GemmProblem
 from jaxattn.lowering import gpu
+from tests.targets import on
 
 CHIPS = ("sm80", "sm90", "gfx90a", "gfx942", "gfx950", "gfx1250", "gfx1100", "gfx1201")
 FP8 = ("float8_e4m3fn", "float8_e4m3fnuz")
@@ -60,9 +61,7 @@ def test_xla_is_the_default_unless_something_is_fused(arch):
     assert isinstance(config(operands(512, 1008, 1008, fp8=FP8[0])), kind)
 
 
-@pytest.mark.parametrize(
-    "arch", [pytest.param(name, marks=pytest.mark.lowering(architecture(name).platform)) for name in CHIPS]
-)
+@pytest.mark.parametrize("arch", on(*CHIPS))
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
@@ -81,14 +80,9 @@ def test_kernels_compile_and_fit(arch, shape, options):
     )
 
 
-@pytest.mark.parametrize(
-    ("platform", "arch"),
-    [
-        pytest.param("cuda", "sm90", marks=pytest.mark.lowering("cuda")),
-        pytest.param("rocm", "gfx942", marks=pytest.mark.lowering("rocm")),
-    ],
-)
-def test_lowers_with_its_gradient(platform, arch, monkeypatch):
+@pytest.mark.parametrize("arch", on(*CHIPS[1:]))
+def test_lowers_with_its_gradient(arch, monkeypatch):
+    platform = architecture(arch).platform
     monkeypatch.setenv("JAXATTN_ARCH", arch)
 
     def loss(a, b):

@@ -41,7 +41,7 @@ class PortableGemm(Config):
         step = self.step * (self.block_m * a_size + self.block_n * b_size)
         scales = 4 * self.slices * (self.block_m + self.block_n) * problem.quantised
         # An operand that is converted or transposed on its way to the matrix units passes through one more copy.
-        converted = problem.quantised or a_size == 4
+        converted = a_size == 4 or (problem.quantised and not (arch.platform == "rocm" and problem.native_fp8(arch)))
         copy = self.step * (self.block_m + self.block_n) * max(a_size, b_size, 2) * converted
         if arch.name in _STAGE_IN_REGISTERS:
             return max(self.stages - 1, 1) * (step + scales) + copy
@@ -82,7 +82,9 @@ def _tilings(problem: GemmProblem, arch: Architecture) -> list[PortableGemm]:
     stages, waves = (4, 0) if arch.platform == "cuda" else (2, 2)
     if problem.m <= 16:
         tilings = [PortableGemm(16, 16, 128, 4, stages, slices=4), PortableGemm(16, 32, 64, 4, stages, slices=4)]
-        tilings += [PortableGemm(16, 64, 128, 4, stages), PortableGemm(16, 128, 128, 4, stages)]
+        # 16 rows of FP8 are too few bytes for 256 threads to load 16 each.
+        warps = 2 if arch.wave_size == 64 and problem.itemsizes[0] == 1 else 4
+        tilings += [PortableGemm(16, 64, 128, warps, stages), PortableGemm(16, 128, 128, warps, stages)]
     else:
         tiles = [(32, 32, 4), (64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 128, 8)]
         if problem.itemsizes == (2, 2) and arch.name not in ("gfx1100", "gfx1201"):

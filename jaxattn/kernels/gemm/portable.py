@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from jaxattn.kernels.chiplets import chiplet_order
+from jaxattn.kernels.fp8 import decode
 from jaxattn.kernels.gemm.epilogue import finished
 from jaxattn.kernels.gemm.tiles import SCALE_BLOCK, Batched, Grid, Scales, locate, of_example, scale_pointers
 
@@ -30,17 +31,6 @@ class Plan(NamedTuple):
 
 
 @triton.jit
-def _decode(code: tl.tensor, FNUZ: tl.constexpr) -> tl.tensor:
-    """The value of an e4m3 byte, without the chip's help. Its bits, moved into an fp16, are off by a power of two."""
-    bits = code.to(tl.uint16)
-    small = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
-    if FNUZ:
-        return tl.where(bits == 0x80, float("nan"), small * 128)
-    else:
-        return tl.where(bits & 0x7F == 0x7F, float("nan"), small * 256)
-
-
-@triton.jit
 def _load(
     pointers: tl.tensor, inside: tl.tensor, in_depth: tl.tensor, FNUZ: tl.constexpr, plan: tl.constexpr
 ) -> tl.tensor:
@@ -48,7 +38,7 @@ def _load(
         inside &= in_depth
     x = tl.load(pointers, inside, other=0.0)
     if x.dtype == tl.uint8:
-        x = _decode(x, FNUZ)
+        x = decode(x, FNUZ)
     return x.to(plan.dtype)
 
 

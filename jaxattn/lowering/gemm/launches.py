@@ -44,8 +44,9 @@ class Product:
         if config.splits == 1:
             return kernel(config, bias, activation, out)
         partials = Output((problem.examples * config.splits, problem.m, problem.n), jnp.float32)
-        columns = min(power_of_two(out.shape[2]), 512)
-        rows = 512 // columns
+        elements = 4 * 4 * self.arch.wave_size  # 16 bytes for each thread of four warps
+        columns = min(power_of_two(out.shape[2]), elements)
+        rows = elements // columns
         return launch(
             epilogue.gemm_sum_splits,
             problem.examples * cdiv(problem.m, rows) * cdiv(out.shape[2], columns),

@@ -125,7 +125,8 @@ EXAMPLES = (
 
 
 def named(only: str | None) -> list[Example]:
-    """Those whose name holds `only`."""
-    if not (chosen := [example for example in EXAMPLES if (only or "").lower() in example.name]):
-        raise ValueError(f"--only must be part of one of these: {'; '.join(x.name for x in EXAMPLES)}; got {only!r}")
+    """Of those that the rules decide, the ones whose name holds `only`."""
+    ruled = [example for example in EXAMPLES if example.config is None]
+    if not (chosen := [example for example in ruled if (only or "").lower() in example.name]):
+        raise ValueError(f"--only must be part of one of these: {'; '.join(x.name for x in ruled)}; got {only!r}")
     return chosen

@@ -43,7 +43,7 @@ class Kernel:
         return self.job.call.target.likeliest
 
     def launch(self) -> Launch:
-        return self.job.op.plan(self.job.like, self.job.call)[1][self.number]
+        return self.job.op.plan(self.job.like, self.job.call)[-1][self.number]
 
 
 def typical_calls(only: str | None = None) -> Calls:
@@ -88,7 +88,7 @@ def kernels(arch: str, units: int | None, calls: Callable[[], Calls], skip: Call
     for label, job in labelled:
         job = Job(job.op, replace(job.call, kernels_only=True), job.like)
         try:
-            choice, launches = job.op.plan(job.like, job.call)
+            choice, _, launches = job.op.plan(job.like, job.call)
         except ValueError as error:
             skip(f"{label}: {error}")
             continue

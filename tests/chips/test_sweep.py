@@ -1,0 +1,138 @@
+"""Every kernel that the rules choose for the benchmarks' shapes and the typical calls, on chips that are not here.
+
+CI takes a sample. `make sweep` sets SWEEP=all.
+"""
+
+import functools
+import inspect
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import jaxattn
+from jaxattn import PortableAttention, PortableAttentionGrad, PortableGemm
+from jaxattn.kernels.attention.portable.rows import load_rows
+from jaxattn.kernels.gemm import portable as gemm_kernel
+from jaxattn.lowering import gpu, target
+from jaxattn.tools import bench
+from jaxattn.tools.chips import survey
+from jaxattn.tools.chips.resources import resources
+from tests.accuracy import assert_accurate
+from tests.attention.cases import case, check
+from tests.gemm import oracle
+
+WHOLE = os.environ.get("SWEEP") == "all"
+INSTINCT = ("gfx942", "gfx950", "gfx1250")
+AMD = (*INSTINCT, "gfx90a", "gfx1100", "gfx1201")
+OPERAND_LOADERS = (load_rows, gemm_kernel._load)
+"""As against what loads scales, row statistics, masks and lists of blocks."""
+
+
+def shape_file(name, **columns):
+    path = Path(bench.__file__).with_name(f"{name}_shapes.csv")
+    return functools.partial(survey.file_calls, path, {n: [value] for n, value in columns.items()}, lambda _: None)
+
+
+CALLS = {
+    "attention": shape_file("attention", grad="1"),
+    "gemm": shape_file("gemm"),
+    "swiglu": shape_file("gemm", activation="swiglu", bias="1", m="1024"),
+    "fp8": shape_file("gemm", scaling="block"),
+    "typical": survey.typical_calls,
+}
+
+
+def loads_operands(load):
+    for loader in OPERAND_LOADERS:
+        lines, first = inspect.getsourcelines(loader.fn)
+        if Path(load.file).name == Path(inspect.getfile(loader.fn)).name and first <= load.line < first + len(lines):
+            return True
+    return False
+
+
+def faults(kernel):
+    compiled = gpu.compile_launch(kernel.launch())  # Raises unless it fits.
+    if kernel.arch.name not in INSTINCT:
+        return
+    used, problem = resources(compiled, kernel.arch), kernel.job.problem
+    if "tt.dot" in compiled.asm["ttir"]:
+        if not used.matrix_instructions:
+            yield "uses no matrix instruction"
+        if (sizes := {load.size for load in used.loads if loads_operands(load)}) != {16}:
+            yield f"loads its operands {sorted(sizes)} bytes at a time"
+    elif (size := max(load.size for load in used.loads)) < 16:
+        yield f"loads at most {size} bytes at a time"
+    # docs/amd.md lists what spills among these.
+    if used.spilled and getattr(problem, "head_dim", 0) <= 128:
+        yield f"spills {used.spilled} bytes"
+
+
+def assert_faultless(kernels):
+    assert kernels
+    assert not [f"{kernel.name} for {kernel.label}: {fault}" for kernel in kernels for fault in faults(kernel)]
+
+
+@pytest.mark.skipif(not WHOLE, reason="`make sweep` runs this test")
+@pytest.mark.parametrize("calls", CALLS)
+@pytest.mark.parametrize("arch", [*AMD, "sm80", "sm89", "sm100", "sm120"])
+def test_every_kernel(arch, calls):
+    assert_faultless(survey.kernels(arch, None, CALLS[calls], pytest.fail))
+
+
+@pytest.mark.lowering("rocm")
+@pytest.mark.skipif(WHOLE, reason="the whole sweep covers it")
+@pytest.mark.parametrize("calls", ["attention", "gemm", "fp8"])
+@pytest.mark.parametrize("arch", INSTINCT)
+def test_a_sample_of_kernels(arch, calls):
+    """Each chip starts at another place. For the other chips, the tests of each op's lowering are the sample."""
+    step = 17 if calls == "attention" else 5
+    assert_faultless(survey.kernels(arch, None, CALLS[calls], pytest.fail)[INSTINCT.index(arch) :: step])
+
+
+@pytest.mark.lowering("rocm")
+def test_the_sweep_finds_spills_and_narrow_loads():
+    [kernel] = survey.kernels("gfx942", None, lambda: survey.shape_calls("m=128,n=129,k=63", {}, pytest.fail), print)
+    greedy = replace(kernel.job.call, config=PortableGemm(128, 128, 16, 4, 1, waves_per_eu=8))
+    found = " ".join(faults(replace(kernel, job=replace(kernel.job, call=greedy))))
+    assert "loads its operands [2] bytes" in found and "spills" in found
+
+
+@functools.cache
+def amd_configs(kind):
+    """Those that the rules choose on any AMD chip, less what makes no difference to the interpreter."""
+    configs = set()
+    for calls in ("gemm", "fp8") if kind is PortableGemm else ("attention",):
+        with target.assume("gfx942"):
+            jobs = [job for _, job in CALLS[calls]()]
+        for arch in (target.architecture(name) for name in AMD):
+            configs |= {job.op.registry.select(job.problem, arch).config for job in jobs}
+    unseen = {"waves_per_eu": 0, "buffer_loads": False} | ({} if WHOLE else {"splits": 2, "chiplets": 8})
+    if kind is not PortableGemm:
+        unseen |= {} if WHOLE else {"paired": True, "reverse": True}
+        unseen |= {name: getattr(kind, name) for name in vars(kind) if name.endswith(("warps", "stages"))}
+    return sorted({replace(config, **unseen) for config in configs if type(config) is kind}, key=repr)
+
+
+def test_attention_tilings_give_right_numbers():
+    """In the sample every block size still runs, but only with all switches on."""
+    forward, backward = amd_configs(PortableAttention), amd_configs(PortableAttentionGrad)
+    # The largest tiles are 256 queries and 128 keys, and both get a ragged one at the end.
+    call = case(1, 280, 300, heads=(2, 1), dims=(64, 64), causal=True)
+    for i in range(max(len(forward), len(backward))):
+        check(call, config=(forward[i % len(forward)], backward[i % len(backward)]))
+
+
+def test_gemm_tilings_give_right_numbers():
+    seen = set()
+    for config in amd_configs(PortableGemm):
+        tile = config.block_m, config.block_n, config.block_k, config.slices, config.splits, config.chiplets
+        if tile in seen:
+            continue
+        seen.add(tile)
+        m, n, k = config.block_m + 3, config.block_n + 5, config.splits * config.step + 7
+        a, b = oracle.operand(0, (m, k)), oracle.operand(1, (k, n), size=k**-0.5)
+        plain = jaxattn.gemm(a, b, implementation="xla")
+        assert_accurate(str(config), jaxattn.gemm(a, b, config=config), plain, oracle.gemm(a, b))
+    assert len(seen) >= 8
