@@ -5,6 +5,8 @@ import importlib.util
 if not importlib.util.find_spec("flax"):
     raise ModuleNotFoundError('jaxattn.flax needs Flax: run "pip install flax"', name="flax")
 
+from jaxattn.flax.attention import Attention
+from jaxattn.flax.drop_in import attention_fn
 from jaxattn.flax.linear import Linear
 
-__all__ = ["Linear"]
+__all__ = ["Attention", "Linear", "attention_fn"]

@@ -1,0 +1,312 @@
+"""A decoder's self-attention layer."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from flax.typing import Initializer, PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxattn.flax.cache import PagedCache
+from jaxattn.flax.linear import Projection
+from jaxattn.flax.precision import matmul_precision
+from jaxattn.ops import arguments
+from jaxattn.ops.attention import options as check
+from jaxattn.ops.attention.dense import flash_attention
+from jaxattn.ops.attention.paged import paged_attention
+from jaxattn.ops.rope import DEFAULT_EPS, qk_norm_rope_quant
+
+_NONE: Mapping[str, Any] = MappingProxyType({})
+_LECUN = nnx.initializers.lecun_normal()
+
+
+class Attention(nnx.Module):
+    """Self-attention for decoders: projections, QK norm, RoPE, attention, and a paged KV cache.
+
+    The arguments that `nnx.MultiHeadAttention` has mean the same, and the four projections have its names and shapes.
+    A head has `qkv_features // num_heads` channels.
+
+    Args:
+        causal: Hides later tokens.
+        scale: As in `flash_attention`, and static.
+        window: Likewise. A model's `sliding_window=W` is `(W - 1, 0)`.
+        softcap: Likewise.
+        use_sinks: Learns one sink for each head, in the parameter `sinks`.
+        qk_norm: RMS-normalises each head of q and k, times the parameters `query_scale` and `key_scale`.
+        norm_eps: The norm's epsilon.
+        rope: The base θ of the rotary frequencies, or the frequencies themselves (radians a position, one for each
+            pair of channels), or None for no rotation.
+        rope_dim: With a base, how many of a head's first channels turn. The default is all.
+        rope_interleaved: Pairs are neighbours, and not `c` with `c + rope_dim / 2`.
+        dropout_rate: Of the weights. Each head and example has a mask of its own.
+        cache_shape: `(batch, max_length)`, to make the cache now and not with `init_cache`.
+        cache_dtype: The layer's own by default, or an FP8 type.
+        page_size: Tokens in a page of the cache.
+        cache_metadata: For the pages, `[P, page_size, num_kv_heads, D]`, as `kernel_metadata` is for a kernel.
+        deterministic_grad: As in `flash_attention`.
+        implementation: For every op in the layer.
+    """
+
+    def __init__(
+        self,
+        num_heads: int,
+        in_features: int,
+        qkv_features: int | None = None,
+        out_features: int | None = None,
+        num_kv_heads: int | None = None,
+        *,
+        causal: bool = True,
+        scale: float | None = None,
+        window: tuple[int | None, int | None] | None = None,
+        softcap: float | None = None,
+        use_sinks: bool = False,
+        qk_norm: bool = False,
+        norm_eps: float = DEFAULT_EPS,
+        rope: float | Sequence[float] | np.ndarray | None = 10_000.0,
+        rope_dim: int | None = None,
+        rope_interleaved: bool = False,
+        dropout_rate: float = 0.0,
+        deterministic: bool = False,
+        decode: bool = False,
+        cache_shape: tuple[int, int] | None = None,
+        cache_dtype: DTypeLike | None = None,
+        page_size: int = 64,
+        use_bias: bool = True,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: PrecisionLike = None,
+        kernel_init: Initializer = _LECUN,
+        out_kernel_init: Initializer | None = None,
+        bias_init: Initializer = nnx.initializers.zeros,
+        out_bias_init: Initializer | None = None,
+        kernel_metadata: Mapping[str, Any] = _NONE,
+        out_kernel_metadata: Mapping[str, Any] = _NONE,
+        bias_metadata: Mapping[str, Any] = _NONE,
+        out_bias_metadata: Mapping[str, Any] = _NONE,
+        cache_metadata: Mapping[str, Any] = _NONE,
+        deterministic_grad: bool = False,
+        implementation: arguments.Implementation = None,
+        rngs: nnx.Rngs,
+        keep_rngs: bool = True,
+    ) -> None:
+        self.num_heads, self.in_features = _size("num_heads", num_heads), _size("in_features", in_features)
+        self.qkv_features = _size("qkv_features", qkv_features, default=in_features)
+        self.out_features = _size("out_features", out_features, default=in_features)
+        self.num_kv_heads = _size("num_kv_heads", num_kv_heads, default=num_heads)
+        if self.qkv_features % num_heads:
+            raise ValueError(f"qkv_features must be a multiple of num_heads, {num_heads}, got {self.qkv_features}")
+        if num_heads % self.num_kv_heads:
+            raise ValueError(f"num_heads must be a multiple of num_kv_heads, {num_kv_heads}, got {num_heads}")
+        self.head_dim = self.qkv_features // num_heads
+        if rope is None and (rope_dim is not None or rope_interleaved):
+            raise ValueError("rope_dim and rope_interleaved have no effect with rope=None")
+        if not qk_norm and norm_eps != DEFAULT_EPS:
+            raise ValueError("norm_eps has no effect without qk_norm=True")
+        check.band(causal, window, ())
+        arguments.check_implementation(implementation, None)
+
+        self.causal, self.scale, self.window, self.softcap = causal, scale, window and tuple(window), softcap
+        self.frequencies = () if rope is None else _frequencies(rope, rope_dim, self.head_dim)
+        self.rope_interleaved, self.norm_eps = rope_interleaved, norm_eps
+        self.dropout_rate, self.deterministic, self.decode = dropout_rate, deterministic, decode
+        self.dtype, self.param_dtype, self.precision = dtype, param_dtype, precision
+        self.deterministic_grad, self.implementation = deterministic_grad, implementation
+
+        def projection(inputs: tuple[int, ...], outputs: tuple[int, ...], **options: Any) -> Projection:
+            shared = {"use_bias": use_bias, "dtype": dtype, "param_dtype": param_dtype, "precision": precision}
+            return Projection(inputs, outputs, implementation, rngs=rngs, **shared, **options)
+
+        self.query, self.key, self.value = (
+            projection(
+                *((in_features,), (heads, self.head_dim)),
+                kernel_init=kernel_init,
+                bias_init=bias_init,
+                kernel_metadata=kernel_metadata,
+                bias_metadata=bias_metadata,
+            )
+            for heads in (num_heads, self.num_kv_heads, self.num_kv_heads)
+        )
+        self.out = projection(
+            *((num_heads, self.head_dim), (self.out_features,)),
+            kernel_init=out_kernel_init or kernel_init,
+            bias_init=out_bias_init or bias_init,
+            kernel_metadata=out_kernel_metadata or kernel_metadata,
+            bias_metadata=out_bias_metadata or bias_metadata,
+        )
+        self.query_scale, self.key_scale = (
+            nnx.data(nnx.Param(jnp.ones(self.head_dim, param_dtype)) if qk_norm else None) for _ in range(2)
+        )
+        self.sinks = nnx.data(nnx.Param(jnp.zeros(num_heads, param_dtype)) if use_sinks else None)
+        self.rngs = nnx.data(rngs.dropout.fork() if keep_rngs and dropout_rate else None)
+
+        self.cache_dtype, self.page_size = cache_dtype, _size("page_size", page_size)
+        self.cache_metadata = tuple(cache_metadata.items())
+        self.cache: PagedCache | None = nnx.data(None)
+        if cache_shape is not None:
+            self.init_cache((*cache_shape, in_features))
+
+    def init_cache(self, input_shape: Sequence[int], dtype: DTypeLike | None = None) -> None:
+        """Makes an empty cache for inputs `[batch, max_length, in_features]`. `dtype` overrides `cache_dtype`."""
+        if len(input_shape) != 3:
+            raise ValueError(f"the cache is for inputs [batch, max_length, in_features], got {tuple(input_shape)}")
+        sizes = _size("the cache's batch", input_shape[0]), _size("the cache's max_length", input_shape[1])
+        dtype = next(each for each in (dtype, self.cache_dtype, self.dtype, self.param_dtype) if each is not None)
+        shape = (*sizes, self.num_kv_heads, self.head_dim)
+        self.cache = PagedCache(shape, dtype, self.page_size, dict(self.cache_metadata))
+
+    def set_view(self, deterministic: bool | None = None, decode: bool | None = None) -> None:
+        """For `nnx.view`.
+
+        Args:
+          deterministic: Turns dropout off.
+          decode: Uses the cache.
+        """
+        self.deterministic = self.deterministic if deterministic is None else deterministic
+        self.decode = self.decode if decode is None else decode
+
+    def __call__(
+        self,
+        inputs: ArrayLike,
+        *,
+        positions: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        lengths: ArrayLike | None = None,
+        decode: bool | None = None,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | nnx.RngStream | None = None,
+        out_sharding: Any = None,
+        qkv_sharding: Any = None,
+    ) -> jax.Array:
+        """`[..., S, in_features]` to `[..., S, out_features]`.
+
+        Args:
+            positions: Integers `[..., S]`, for RoPE alone. The default counts on from what the cache holds, or from 0.
+            segment_ids: `[..., S]`, for packed documents. They need no `positions`, since RoPE sees only distances.
+            lengths: `[...]`: how many of each sequence's S tokens are real. The rest are not seen and not cached.
+            decode: Appends the tokens, any number of them, to the cache and attends to all that it holds. A sequence
+                that outgrows the cache gives NaN.
+            deterministic: Turns dropout off. It and `decode` override the attributes.
+            rngs: For dropout, in place of the layer's own.
+            out_sharding: Of the result, on a mesh with Explicit axes.
+            qkv_sharding: Of q, k and v, `[..., S, heads, D]`, likewise.
+        """
+        x = arguments.array("inputs", inputs, "floating")
+        if x.ndim < 2:
+            raise ValueError(f"inputs must have shape [..., S, {self.in_features}], got {x.shape}")
+        dropping = bool(self.dropout_rate) and not (self.deterministic if deterministic is None else deterministic)
+        cache = self._cache_for(x, segment_ids, dropping) if (self.decode if decode is None else decode) else None
+        if positions is not None and not self.frequencies:
+            raise ValueError("positions have no effect with rope=None")
+        if positions is None and cache is not None:
+            positions = cache.positions(x.shape[-2])
+        q, k, v = (project(x, qkv_sharding) for project in (self.query, self.key, self.value))
+        q, k = self._normalised_and_turned(q, k, positions)
+        options: dict[str, Any] = {"scale": self.scale, "window": self.window, "softcap": self.softcap}
+        options |= {"sinks": _value(self.sinks), "implementation": self.implementation}
+        with matmul_precision(self.precision):
+            if cache is not None:
+                out = _cached_attention(cache, q, k, v, lengths, options)
+            else:
+                if dropping:
+                    options |= {"dropout_rate": self.dropout_rate, "dropout_key": self._dropout_key(rngs)}
+                out = flash_attention(
+                    *(q, k, v),
+                    causal=self.causal,
+                    segment_ids=segment_ids,
+                    q_lengths=lengths,
+                    kv_lengths=lengths,
+                    q_offset=0,
+                    deterministic_grad=self.deterministic_grad,
+                    **options,
+                )
+        return self.out(out, out_sharding)
+
+    def _cache_for(self, x: jax.Array, segment_ids: Any, dropping: bool) -> PagedCache:
+        if self.cache is None:
+            raise ValueError("decode=True needs a cache: call init_cache first, or give the layer a cache_shape")
+        if not self.causal:
+            raise ValueError("decode=True needs causal=True")
+        if segment_ids is not None:
+            raise ValueError("decode=True takes no segment_ids: pad on the right, and give lengths")
+        if dropping:
+            raise ValueError("decode=True has no dropout: give deterministic=True, or call eval()")
+        batch, most = self.cache.lengths.shape[0], self.cache.max_length
+        if x.shape[:-2] != (batch,) or x.shape[-2] > most:
+            raise ValueError(f"the cache is for inputs [{batch}, up to {most}, {self.in_features}], got {x.shape}")
+        return self.cache
+
+    def _dropout_key(self, rngs: nnx.Rngs | nnx.RngStream | None) -> jax.Array:
+        stream = self.rngs if rngs is None else rngs.dropout if isinstance(rngs, nnx.Rngs) else rngs
+        if stream is None:
+            raise ValueError("dropout needs rngs in each call, since the layer was made with keep_rngs=False")
+        return stream()
+
+    def _normalised_and_turned(self, q: jax.Array, k: jax.Array, positions: Any) -> tuple[jax.Array, jax.Array]:
+        if not self.frequencies and self.query_scale is None:
+            return q, k
+        fused: Any = functools.partial(
+            qk_norm_rope_quant,
+            norm=self.query_scale is not None,
+            q_weight=_value(self.query_scale),
+            k_weight=_value(self.key_scale),
+            eps=self.norm_eps,
+            interleaved=self.rope_interleaved,
+            implementation=self.implementation,
+        )
+        # The tables have a row for each token and not for each position, so no position is too large.
+        if positions is None:
+            positions = jnp.arange(q.shape[-3])
+        else:
+            positions = arguments.array("positions", positions, "integer")
+            if positions.shape not in (q.shape[:-2], q.shape[-3:-2]):
+                raise ValueError(f"positions must have shape {q.shape[:-2]} or {q.shape[-3:-2]}, got {positions.shape}")
+        if positions.ndim > 1:
+            positions += jnp.zeros_like(q[..., 0, 0], positions.dtype)  # `vmap` needs them sharded alike.
+            for _ in positions.shape[:-1]:
+                fused = jax.vmap(fused)
+        angles = positions[..., None] * np.array(self.frequencies or (0,), np.float32)
+        return fused(q, k, jnp.cos(angles), jnp.sin(angles))
+
+
+def _cached_attention(
+    cache: PagedCache, q: jax.Array, k: jax.Array, v: jax.Array, lengths: Any, options: dict[str, Any]
+) -> jax.Array:
+    dtype = q.dtype
+    if cache.keys.scales is None:
+        q, k, v = (x.astype(cache.keys.values.dtype) for x in (q, k, v))
+    if lengths is not None:
+        lengths = check.clamp(check.integers("lengths", lengths, q.shape[:1]), 0, q.shape[1])
+    pages = cache.append(k, v, q.shape[1] if lengths is None else lengths, options["implementation"])
+    out = paged_attention(q, *pages, cache.block_table[...], cache.lengths[...], q_lengths=lengths, **options)
+    return jnp.where((cache.lengths[...] > cache.max_length)[:, None, None, None], jnp.nan, out.astype(dtype))
+
+
+def _frequencies(rope: Any, rope_dim: int | None, head_dim: int) -> tuple[float, ...]:
+    given = np.asarray(rope, np.float64)
+    if given.ndim:
+        if rope_dim is not None:
+            raise ValueError("rope_dim goes with a base: frequencies turn two channels each")
+        if given.ndim > 1 or not 0 < given.size <= head_dim // 2 or not np.isfinite(given).all():
+            raise ValueError(f"rope must hold 1 to {head_dim // 2} finite frequencies, got shape {given.shape}")
+        return tuple(given.tolist())
+    if isinstance(rope, bool) or not 0 < given < np.inf:
+        raise ValueError(f"rope must be a positive base such as 10000, a list of frequencies or None, got {rope!r}")
+    if (turned := _size("rope_dim", rope_dim, default=head_dim)) % 2 or turned > head_dim:
+        raise ValueError(f"rope_dim must be even and at most the head dim, {head_dim}, got {turned}")
+    return tuple((given ** (-np.arange(0, turned, 2) / turned)).tolist())
+
+
+def _size(name: str, value: Any, default: int | None = None) -> int:
+    value = default if value is None else value
+    if not isinstance(value, int | np.integer) or value < 1:
+        raise ValueError(f"{name} must be a positive integer, got {value!r}")
+    return int(value)
+
+
+def _value(parameter: Any) -> jax.Array | None:
+    return None if parameter is None else parameter[...]
