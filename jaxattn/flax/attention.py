@@ -266,7 +266,7 @@ class Attention(nnx.Module):
             if positions.shape not in (q.shape[:-2], q.shape[-3:-2]):
                 raise ValueError(f"positions must have shape {q.shape[:-2]} or {q.shape[-3:-2]}, got {positions.shape}")
         if positions.ndim > 1:
-            positions += jnp.zeros_like(q[..., 0, 0], positions.dtype)  # `vmap` needs them sharded alike.
+            positions += jnp.zeros_like(q.sum((-2, -1)), positions.dtype)  # `vmap` needs them sharded alike.
             for _ in positions.shape[:-1]:
                 fused = jax.vmap(fused)
         angles = positions[..., None] * np.array(self.frequencies or (0,), np.float32)
