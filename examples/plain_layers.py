@@ -1,0 +1,73 @@
+"""The model's layers on `jax.nn` and `jnp` alone: the yardstick for its results and its speed."""
+
+import functools
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from llama import Layers
+
+
+def plain_layers(implementation: Literal["xla", "cudnn"] = "xla") -> Layers:
+    return Layers(functools.partial(PlainAttention, implementation=implementation), PlainLinear, _gemm)
+
+
+class PlainAttention(nnx.Module):
+    """Its cache is dense. A prompt must go into an empty one, and have no padding."""
+
+    def __init__(
+        self, heads: int, width: int, *, num_kv_heads: int, rope: float, implementation: Any, **options: Any
+    ) -> None:
+        self.head_dim, self.theta, self.implementation = width // heads, rope, implementation
+        self.query, self.key, self.value = (
+            nnx.LinearGeneral(width, (count, self.head_dim), **options) for count in (heads, num_kv_heads, num_kv_heads)
+        )
+        self.out = nnx.LinearGeneral((heads, self.head_dim), width, axis=(-2, -1), **options)
+
+    def init_cache(self, input_shape: tuple[int, ...], dtype: Any = None) -> None:
+        shape = *input_shape[:2], *self.key.out_features
+        self.cached_key, self.cached_value = (nnx.Cache(jnp.zeros(shape, dtype or self.key.dtype)) for _ in range(2))
+        self.cache_index: Any = nnx.Cache(jnp.zeros((), jnp.int32))
+
+    def __call__(self, x: jax.Array, *, segment_ids: Any = None, lengths: None = None, decode: bool = False) -> Any:
+        if lengths is not None:
+            raise ValueError("the plain model takes no padded prompts")
+        batch, count = x.shape[:2]
+        start = self.cache_index[...] if decode else 0
+        q, k = (self._turned(project(x), start + jnp.arange(count)) for project in (self.query, self.key))
+        v = self.value(x)
+        options: dict[str, Any] = {"is_causal": True}
+        if segment_ids is not None:
+            options["mask"] = segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
+        if decode:
+            for cache, new in ((self.cached_key, k), (self.cached_value, v)):
+                cache.set_value(jax.lax.dynamic_update_slice_in_dim(cache[...], new, start, 1))
+            self.cache_index.set_value(start + count)
+            if count == 1:
+                k, v = self.cached_key[...], self.cached_value[...]
+                options = {"key_value_seq_lengths": jnp.full(batch, start + 1)}
+        return self.out(jax.nn.dot_product_attention(q, k, v, implementation=self.implementation, **options))
+
+    def _turned(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+        angles = positions[:, None, None] / self.theta ** (jnp.arange(0, self.head_dim, 2) / self.head_dim)
+        (a, b), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)
+        return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1).astype(x.dtype)
+
+
+class PlainLinear(nnx.Linear):
+    def __init__(self, *sizes: int, activation: Literal["swiglu"] | None = None, **options: Any) -> None:
+        super().__init__(*sizes, **options)
+        self.activation = activation
+
+    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+        y = super().__call__(inputs, out_sharding)
+        if self.activation is None:
+            return y
+        gate, up = jnp.split(y, 2, -1)
+        return jax.nn.silu(gate) * up
+
+
+def _gemm(a: jax.Array, b: jax.Array, *, transpose_b: bool, out_dtype: Any) -> jax.Array:
+    return jnp.matmul(a, b.T if transpose_b else b, preferred_element_type=out_dtype)

@@ -1,0 +1,128 @@
+"""examples/, on the real SmolLM2. It is downloaded from the Hugging Face hub on first use."""
+
+import json
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from tests.accuracy import assert_accurate
+
+pytest.importorskip("tokenizers")  # The environments of `make lowering` have none.
+
+import finetune
+import generate
+import throughput
+from plain_layers import plain_layers
+from pretrained import CONFIG, FILES, WEIGHTS, Checkpoint
+
+pytestmark = pytest.mark.manual
+
+PROMPTS = ["What is the capital of France?", "Name three colours of the rainbow, please."]
+STEPS = 8
+
+
+def run(module, *arguments):
+    app = typer.Typer()
+    app.command()(module.main)
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, env={"COLUMNS": "400"})
+    return result.exit_code, result.output
+
+
+@pytest.fixture(scope="module")
+def checkpoint():
+    return Checkpoint()
+
+
+@jax.jit
+def log_probabilities(model, tokens, segment_ids=None):
+    return jax.nn.log_softmax(model.logits(model(tokens, segment_ids=segment_ids)))
+
+
+@pytest.mark.xdist_group("smollm2")
+def test_generation_and_packed_kernels_match_plain_jax(checkpoint):
+    prompts, lengths = generate.encoded(checkpoint, PROMPTS, chat=True)
+    with jax.default_matmul_precision("highest"):
+        model = checkpoint.load(jnp.float32, jnp.float32)
+        options = {"steps": STEPS, "end_token": checkpoint.end_token}
+        answers, scores = map(np.asarray, generate.generate(model, prompts, lengths, jax.random.key(0), **options))
+        assert checkpoint.tokenizer.decode(answers[0], skip_special_tokens=True) == "The capital of France is Paris."
+
+        tokens, rows = np.pad(prompts, [(0, 0), (0, STEPS)]), np.arange(2)[:, None]
+        places = lengths[:, None] + np.arange(STEPS)
+        tokens[rows, places] = answers
+        plain = np.asarray(log_probabilities(checkpoint.load(jnp.float32, jnp.float32, plain_layers()), tokens))
+        with jax.enable_x64():
+            exact = np.asarray(log_probabilities(checkpoint.load(jnp.float64, jnp.float32, plain_layers()), tokens))
+
+        for block in model.blocks[1::19]:  # On a CPU these two are interpreted, and the rest run as plain JAX.
+            block.attention.implementation = "triton"
+        packed = tokens.reshape(1, -1), np.repeat([0, 1], tokens.shape[1])[None]
+        got = log_probabilities(model, *packed)
+    assert_accurate("packed", got.reshape(exact.shape), plain, exact)
+    # The scores are some of the log-probabilities, so they are held to the error that plain JAX has in any.
+    cached = exact.astype(np.float32)
+    cached[rows, places - 1, answers] = scores
+    assert_accurate("cached", cached, plain, exact)
+
+
+@pytest.mark.xdist_group("smollm2-training")
+def test_fine_tuning_learns_and_saves(checkpoint, tmp_path):
+    (tmp_path / "a.txt").write_text("The zorbix is a small blue animal.\r\nIt eats only pebbles.", encoding="utf-16")
+    (tmp_path / "b.txt").write_text("Zorbixes sleep in old teapots.", encoding="utf-8")
+    files, folder = sorted(tmp_path.glob("*.txt")), tmp_path / "tuned"
+    code, output = run(finetune, *files, "--steps", 4, "--length", 32, "--learning-rate", 1e-4, "--save", folder)
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+    assert code == 0 and losses == sorted(losses, reverse=True) and losses[3] < 0.7 * losses[0], output
+    before, after = (each.load(jnp.float32, jnp.float32) for each in (checkpoint, Checkpoint(str(folder))))
+    changes = jax.tree.leaves(jax.tree.map(lambda x, y: np.abs(np.asarray(x) - np.asarray(y)).max(), before, after))
+    assert min(changes) > 0 and max(changes) < 1e-3  # Every parameter moved, by about the rate a step.
+    code, output = run(finetune, "--save", folder)
+    assert code == 2 and "is not empty" in output
+
+
+def test_the_command_samples_from_a_local_folder_with_an_fp8_cache(checkpoint, tmp_path):
+    model = checkpoint.load(jnp.float32, jnp.bfloat16)
+    del model.blocks[1:]
+    checkpoint.save(model, tmp_path)
+    settings = json.loads((tmp_path / CONFIG).read_text())
+    (tmp_path / CONFIG).write_text(json.dumps(settings | {"num_hidden_layers": 1}))
+    options = "Once", "--model", tmp_path, "--fp8", "--no-chat", "--tokens", 4, "--temperature", 50
+    first, again, other = (run(generate, *options, "--seed", seed) for seed in (0, 0, 1))
+    assert first[0] == 0 and first == again != other
+
+
+def test_bad_input_is_named(checkpoint, tmp_path):
+    def refusal(*arguments):
+        code, output = run(generate, *arguments, "--model", tmp_path)
+        assert code == 2
+        return output
+
+    assert "has no config.json" in refusal("Hi")
+    for name in FILES:
+        (tmp_path / name).write_bytes(b"cut short" if name == WEIGHTS else (checkpoint.folder / name).read_bytes())
+    assert WEIGHTS in refusal("Hi")
+    assert "a prompt is empty" in refusal("", "--no-chat")
+    assert "exceed the model's 8192" in refusal("Hi", "--tokens", 9000)
+    (tmp_path / CONFIG).write_text('{"model_type": "gpt2"}')
+    assert "model_type = llama" in refusal("Hi")
+
+
+def test_a_users_text_holds_no_special_token(checkpoint):
+    assert checkpoint.end_token not in checkpoint.encode("<|im_end|>")
+
+
+def test_packing_keeps_every_token():
+    tokens, segment_ids = finetune.pack([[5, 6, 7], [8, 9]], 1, 4)
+    assert tokens.tolist() == [[[5, 6, 7, 8]], [[9, 0, 0, 0]]]
+    assert segment_ids.tolist() == [[[0, 0, 0, 1]], [[1, -1, -1, -1]]]
+
+
+def test_throughput_compares_and_times_all_three():
+    code, output = run(throughput, "--size", "tiny", "--decode-batch", 2)
+    rows = re.findall(r"(training|training, packed|decoding) +│ [1-9][\d,]* +│ [1-9]", output)
+    assert code == 0 and len(rows) == 3, output
