@@ -3,7 +3,7 @@ GPU ?= $(shell if nvidia-smi -L >/dev/null 2>&1; then echo ,cuda; elif [ -e /dev
 BIN := .venv/bin
 export PYTHON
 
-.PHONY: demo test lint lowering manual installs
+.PHONY: demo test lint lowering manual installs chart notebooks
 
 demo: .venv/installed
 	$(BIN)/jaxattn demo
@@ -25,6 +25,13 @@ lowering:
 
 manual: .venv/installed
 	$(BIN)/pytest --quiet --numprocesses logical --maxprocesses 4 --dist loadgroup tests/manual
+
+chart: .venv/installed
+	$(BIN)/python notebooks/speed_chart.py docs/speed.svg
+
+notebooks: .venv/installed
+	scripts/make-venv .venv --editable ".[notebooks]"
+	$(BIN)/jupyter lab notebooks
 
 installs:
 	scripts/check-install wheel

@@ -1,0 +1,50 @@
+"""The measurements that ship with the project, as data frames. Each is read from the one place that states it."""
+
+import io
+import json
+import re
+from pathlib import Path
+
+import pandas as pd
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def attention(name: str) -> pd.DataFrame:
+    """The set `prefill` or `training` of docs/performance.md, with each shape's sizes and the `device`."""
+    page = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
+    text = _find(rf"^#+ `{name}`\n(?s:.*?)((?:^\|.*\n)+)", page)
+    cells = re.sub(r" *\| *", "|", re.sub(r"^\|[-:|]+\n", "", text, flags=re.MULTILINE))
+    table = pd.read_csv(io.StringIO(cells), sep="|", thousands=",")
+    table = table.rename(columns={"Shape": "name", "TFLOP/s": "tflop_per_s", "vs cuDNN": "vs_cudnn"})
+    shapes = pd.read_csv(ROOT / "jaxattn/tools/bench/attention_shapes.csv").query("set == @name")
+    table = table[["name", "tflop_per_s", "vs_cudnn"]].merge(shapes, how="left", on="name", validate="1:1")
+    return table.assign(device=_find(r"\*\*(NVIDIA .+?)\*\*", page))
+
+
+def copy_gb_per_s() -> float:
+    """The bandwidth of a large copy, from docs/rope.md."""
+    page = (ROOT / "docs/rope.md").read_text(encoding="utf-8")
+    return float(_find(r"reached\s+([\d,]+)\s+GB/s", page).replace(",", ""))
+
+
+def gemm() -> pd.DataFrame:
+    """The shipped table's plain bfloat16 products, with the columns of a `jaxattn.tune` report."""
+    table = json.loads((ROOT / "jaxattn/configs/tuned/sm90-132.json").read_bytes())
+    return pd.DataFrame(
+        {
+            **{size: entry["problem"][size] for size in "mnk"},
+            "winner": entry["config"]["kernel"] if entry["use"] == "config" else "xla",
+            "microseconds": entry["us"],
+            "xla_microseconds": entry["xla_us"],
+            "device": table["setups"][entry["setup"]]["card"],
+        }
+        for entry in table["entries"]
+        if entry["op"] == "gemm" and entry["problem"].keys() == {"m", "n", "k", "dtype"}
+    )
+
+
+def _find(pattern: str, page: str) -> str:
+    if not (match := re.search(pattern, page, re.MULTILINE)):
+        raise ValueError(f"the page no longer has a passage like {pattern}")
+    return match[1]
