@@ -2,9 +2,11 @@ import importlib.util
 import os
 import tempfile
 
-# Before JAX starts: tests share a GPU between processes, and `shard_map` needs several CPU devices.
+# Before JAX starts: tests share a GPU between processes, and meshes need several CPU devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+# Before NumPy starts: on the interpreter's small products, BLAS threads spend their time waiting for each other.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import hypothesis
 import jax
