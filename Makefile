@@ -3,7 +3,7 @@ GPU ?= $(shell if nvidia-smi -L >/dev/null 2>&1; then echo ,cuda; elif [ -e /dev
 BIN := .venv/bin
 export PYTHON
 
-.PHONY: demo test lint lowering manual installs chart notebooks
+.PHONY: demo test lint lowering manual installs chart notebooks sweep
 
 demo: .venv/installed
 	$(BIN)/jaxattn demo
@@ -25,6 +25,9 @@ lowering:
 
 manual: .venv/installed
 	$(BIN)/pytest --quiet --numprocesses logical --maxprocesses 4 --dist loadgroup tests/manual
+
+sweep: .venv/installed
+	SWEEP=all $(BIN)/pytest --quiet --numprocesses logical --maxprocesses 8 tests/chips/test_sweep.py
 
 chart: .venv/installed
 	$(BIN)/python notebooks/speed_chart.py docs/speed.svg
