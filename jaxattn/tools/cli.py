@@ -2,7 +2,7 @@
 
 import typer
 
-from jaxattn.tools.bench import attention, gemm, rope
+from jaxattn.tools.bench import attention, gemm, rope, switches
 from jaxattn.tools.chips.doctor import doctor
 from jaxattn.tools.chips.inspection import inspect
 from jaxattn.tools.chips.precompile import precompile
@@ -16,6 +16,7 @@ app.command()(demo)
 bench.command("attention")(attention.attention)
 bench.command("rope")(rope.command)
 bench.command("gemm")(gemm.command)
+bench.command("switches")(switches.command)
 app.command("tune")(tune.command)
 app.command()(inspect)
 app.command()(precompile)

@@ -43,7 +43,12 @@ class Kernel:
         return self.job.call.target.likeliest
 
     def launch(self) -> Launch:
-        return self.job.op.plan(self.job.like, self.job.call)[-1][self.number]
+        return _plan(self.job)[1][self.number]
+
+
+def _plan(job: Job) -> tuple[Choice, list[Launch]]:
+    choice, _, launches = job.op.plan([jax.core.ShapedArray(x.shape, x.dtype) for x in job.like], job.call)
+    return choice, launches
 
 
 def typical_calls(only: str | None = None) -> Calls:
@@ -88,7 +93,7 @@ def kernels(arch: str, units: int | None, calls: Callable[[], Calls], skip: Call
     for label, job in labelled:
         job = Job(job.op, replace(job.call, kernels_only=True), job.like)
         try:
-            choice, _, launches = job.op.plan(job.like, job.call)
+            choice, launches = _plan(job)
         except ValueError as error:
             skip(f"{label}: {error}")
             continue

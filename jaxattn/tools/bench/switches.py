@@ -1,0 +1,58 @@
+"""`jaxattn bench switches`: what each of the portable attention kernels' switches is worth on this device."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import jax
+import typer
+
+from jaxattn.configs.attention import portable
+from jaxattn.lowering import target
+from jaxattn.tools.bench import report, samples
+from jaxattn.tools.bench.attention_cases import Case, all_cases, step
+from jaxattn.tools.bench.timing import measure
+from jaxattn.tools.tuning.jobs import jobs_of
+
+_OFF: dict[str, Any] = {"chiplets": 1, "paired": False, "reverse": False, "buffer_loads": False}
+_ON_A_GPU = ("b1-h32-s2048-d128", "mha-4k", "llama3-8b", "gpt-oss-full", "diffusion", "varlen")
+
+
+def command(
+    names: Annotated[
+        list[str] | None, typer.Option("--case", help="A shape of `bench attention`, by its name. Repeatable.")
+    ] = None,
+    csv: Annotated[Path | None, typer.Option(help="Also write the rows to this file.", dir_okay=False)] = None,
+) -> None:
+    """Portable attention with each switch on. A ratio is the time with all switches off over the time with it on."""
+    cases = {case.name: case for case in all_cases()}
+    names = names or list(_ON_A_GPU if target.local_gpu() else ["causal"])
+    if unknown := [name for name in names if name not in cases]:
+        raise typer.BadParameter(f"{unknown[0]!r} is none of {', '.join(cases)}", param_hint="--case")
+    arch = target.current().likeliest
+    # On a chip with one cache this shows only what the order costs.
+    each: dict[str, Any] = {"chiplets": arch.chiplets if arch.chiplets > 1 else 8, "paired": True, "reverse": True}
+    each |= {"buffer_loads": True} if arch.platform == "rocm" else {}
+    variants = {name: {name: value} for name, value in each.items()} | {"all": each}
+    runs = [(cases[name], backward) for name in names for backward in (False, True)]
+    rows = report.collect(runs, lambda run: _measure(*run, variants), csv)
+    report.show("The portable attention kernels' switches", rows, list(variants))
+
+
+def _measure(case: Case, backward: bool, variants: dict[str, dict[str, Any]]) -> report.Row:
+    x, arch = case.arrays(), target.current().likeliest
+    [job] = jobs_of(case.ours(), [x])
+    configs: list[Any] = [rule(job.problem, arch).config for rule in (portable.forward_rule, portable.backward_rule)]
+    expected = jax.jit(step(case.ours(implementation="xla"), backward))(x)
+    check = samples.checker(x, expected)
+
+    def time(switches: dict[str, Any]) -> float:
+        config = tuple(replace(config, **_OFF | switches) for config in configs)
+        program = jax.jit(step(case.ours(config=config), backward))
+        if fault := check(program(x), expected):
+            raise RuntimeError(f"{case.name} with {switches or 'no switch'}: {fault}")
+        return measure(program, [x], **({} if target.local_gpu() else {"runs": 1})).time
+
+    off = time({})
+    name = f"{case.name}, {'forward + backward' if backward else 'forward'}"
+    return {"name": name, "ms": off} | {name: off / time(switches) for name, switches in variants.items()}
