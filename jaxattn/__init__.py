@@ -14,11 +14,13 @@ from jaxattn.ops.attention.dense import flash_attention
 from jaxattn.ops.attention.drop_in import dot_product_attention
 from jaxattn.ops.attention.merge import merge_attention
 from jaxattn.ops.attention.paged import paged_attention, sparse_attention
+from jaxattn.ops.attention.ring import ring_attention
 from jaxattn.ops.attention.varlen import flash_attention_varlen
 from jaxattn.ops.gemm import gemm
 from jaxattn.ops.pages import write_pages
 from jaxattn.ops.quantize import quantize
 from jaxattn.ops.rope import qk_norm_rope_quant, rope
+from jaxattn.tools.benchmark import benchmark
 from jaxattn.tools.explain import explain
 from jaxattn.tools.tuning.tuner import tune
 
@@ -35,6 +37,7 @@ __all__ = [
     "Quantized",
     "RopeConfig",
     "WritePagesConfig",
+    "benchmark",
     "dot_product_attention",
     "explain",
     "flash_attention",
@@ -45,6 +48,7 @@ __all__ = [
     "paged_attention",
     "qk_norm_rope_quant",
     "quantize",
+    "ring_attention",
     "rope",
     "sparse_attention",
     "tune",

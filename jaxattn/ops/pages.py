@@ -49,7 +49,7 @@ def write_pages[Pages: (jax.Array, Quantized)](
 
     operands = Operands(target, source, slots, fixed)
     if implementation == "xla":
-        rows, scales = write(operands, group)
+        rows, scales = write_op.unbound(lambda x: write(x, group), operands, group, batch_rank=0)
     else:
         kernels_only = implementation == "triton"
         rows, scales = write_op(vary_together(operands), group, batch_rank=0, kernels_only=kernels_only, config=config)

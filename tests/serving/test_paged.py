@@ -7,7 +7,8 @@ from tests.serving.cases import CASES
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_plain_jax_matches_the_oracle(name):
+@pytest.mark.parametrize("implementation", ["xla", "triton"])
+def test_paged_attention_matches_the_oracle(name, implementation):
     batch = CASES[name]()
-    run, arguments = batch.call(implementation="xla")
+    run, arguments = batch.call(implementation=implementation)
     batch.check(jax.jit(run)(*arguments))

@@ -1,109 +1,21 @@
-"""The problem record, config and rule of the decode kernel, which serves paged, sparse and contiguous caches."""
+"""The config and the rule of the decode kernel."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
-from jaxattn.configs.architectures import Architecture
-from jaxattn.configs.selection import Choice, Config
-from jaxattn.configs.tiles import cdiv, power_of_two
+from jaxattn.configs.architectures import KIB, Architecture
+from jaxattn.configs.attention.decode_problem import DecodeProblem
+from jaxattn.configs.attention.problem import AttentionProblem
+from jaxattn.configs.selection import Choice, Config, over_shared_memory
+from jaxattn.configs.tiles import amd_switches, cdiv, over_registers, power_of_two, warp_counts
 
-MAX_KEY_DIM = 1024
-MAX_VALUE_DIM = 512
-MIN_GROUP = 16
-MAX_SHARES = 2**16
 BLOCKS = (16, 32, 64, 128)
+MAX_SHARES = 2**14
+MAX_STEPS = 2**30
+LEAST_SHARE = 2
+"""Steps. A shorter share would cost more to merge than it saves."""
 
-
-class Piece(NamedTuple):
-    """Consecutive channels that are multiplied at once, and share a scale."""
-
-    start: int
-    size: int
-    group: int
-
-    @property
-    def padded(self) -> int:
-        return max(16, power_of_two(self.size))
-
-
-def pieces(start: int, stop: int, group: int) -> tuple[Piece, ...]:
-    """Triton's tensors have power-of-two sides, so a width such as 192 goes in two pieces."""
-    found: list[Piece] = []
-    for number in range(start // group, cdiv(stop, group) if start < stop else 0):
-        low, high = max(start, number * group), min(stop, (number + 1) * group)
-        half = power_of_two(high - low) // 2
-        middle = low + half if half >= 64 and 2 * (high - low) <= 3 * half else high
-        found += [Piece(a, b - a, number) for a, b in ((low, middle), (middle, high)) if a < b]
-    return tuple(found)
-
-
-@dataclass(frozen=True)
-class DecodeProblem:
-    sequences: int
-    tokens: int
-    """The queries of all sequences."""
-    kv_size: int
-    """The most keys that a query can see."""
-    q_heads: int
-    kv_heads: int
-    head_dim: int
-    value_dim: int
-    itemsize: int
-    """Of q."""
-    page_size: int = 0
-    """0 for a contiguous cache."""
-    latent: bool = False
-    """Whether the values are the keys' first channels."""
-    key_group: int = 0
-    """The channels that share a scale in an FP8 cache, else 0."""
-    value_group: int = 0
-    packed: bool = False
-    ragged: bool = False
-    """Whether arrays decide how many keys a query sees."""
-    exact: bool = False
-
-    @property
-    def group(self) -> int:
-        return self.q_heads // self.kv_heads
-
-    @property
-    def value_pieces(self) -> tuple[Piece, ...]:
-        return pieces(0, self.value_dim, self.value_group or self.head_dim + self.value_dim)
-
-    @property
-    def key_pieces(self) -> tuple[Piece, ...]:
-        group = self.key_group or self.head_dim
-        return (
-            self.value_pieces + pieces(self.value_dim, self.head_dim, group)
-            if self.latent
-            else pieces(0, self.head_dim, group)
-        )
-
-    def packing(self, block_rows: int) -> tuple[int, int]:
-        """The tokens and the query heads that make up a tile's rows."""
-        heads = min(self.group, block_rows)
-        return min(block_rows // heads, self.tokens if self.packed else self.tokens // self.sequences), heads
-
-    def lanes(self, block_rows: int) -> int:
-        """The programs that work on one share: one for each KV head, or more if its query heads fill several tiles."""
-        return self.kv_heads * cdiv(self.group, block_rows)
-
-    def tiles(self, block_rows: int) -> int:
-        """For each lane. In a packed batch, an upper bound."""
-        tokens, _ = self.packing(block_rows)
-        if self.packed:
-            return min(self.tokens, self.tokens // tokens + 3 * self.sequences)
-        return self.sequences * cdiv(self.tokens // self.sequences, tokens)
-
-    def too_large(self) -> str | None:
-        """Why the kernel cannot run this with any config, if so."""
-        if self.head_dim > MAX_KEY_DIM or self.value_dim > MAX_VALUE_DIM:
-            dims = f"{self.head_dim} and {self.value_dim}"
-            return f"the kernel takes head dims up to {MAX_KEY_DIM} and value dims up to {MAX_VALUE_DIM}, got {dims}"
-        for group, width in ((self.key_group, self.head_dim), (self.value_group, self.value_dim)):
-            if 0 < group < min(MIN_GROUP, width):
-                return f"the decode kernel takes scales for groups of at least {MIN_GROUP} channels, got {group}"
-        return None
+_STAGE_BYTES = 40 * KIB
+"""The most that one block of keys and values should take."""
 
 
 @dataclass(frozen=True)
@@ -116,11 +28,111 @@ class DecodeAttention(Config):
     stages: int = 2
     shares: int = 1
     """The key blocks of the whole batch are cut into so many equal shares. Each has a program for each KV head."""
+    # As in `PortableAttention`.
     waves_per_eu: int = 0
+    chiplets: int = 1
+    buffer_loads: bool = False
 
-    def broken_limit(self, problem: DecodeProblem, arch: Architecture) -> str | None:
-        return problem.too_large()
+    def broken_limit(self, problem: DecodeProblem | AttentionProblem, arch: Architecture) -> str | None:
+        problem = DecodeProblem.of(problem)
+        warps = tuple(count for count in warp_counts(arch) if count <= 16)
+        return (
+            problem.too_large()
+            or self.outside(block_rows=BLOCKS, block_k=BLOCKS, warps=warps, stages=range(1, 7))
+            or self.outside(shares=range(1, MAX_SHARES + 1), **amd_switches(arch))
+            or self._too_many_steps(problem)
+            or over_registers(self.block_rows * power_of_two(problem.value_dim), self.warps, arch)
+            or over_shared_memory(self.shared_memory(problem, arch), arch)
+        )
+
+    def _too_many_steps(self, problem: DecodeProblem) -> str | None:
+        steps = problem.tiles(self.block_rows) * (cdiv(problem.kv_size, self.block_k) + 1)
+        return f"it could take {steps} steps, and the most is {MAX_STEPS}" if steps > MAX_STEPS else None
+
+    def compiler_stages(self, problem: DecodeProblem, arch: Architecture) -> int:
+        """Where Triton fetches a block's page numbers ahead, it spends half of its stages on those."""
+        gathers = problem.page_size % self.block_k and self.block_k < 32 * self.warps
+        return 2 * self.stages - 1 if gathers and arch.platform == "cuda" else self.stages
+
+    def shared_memory(self, problem: DecodeProblem, arch: Architecture) -> int:
+        """An estimate of what Triton allocates. Lowering checks the real figure."""
+        keys, values = (
+            [piece.padded * problem.itemsize for piece in x] for x in (problem.key_pieces, problem.value_pieces)
+        )
+        pairs = self.block_rows * self.block_k
+        stage = self.block_k * (sum(problem.row_bytes) + 8 * len(keys)) + pairs * problem.pair_bytes
+        if arch.platform == "rocm":  # Operands only pass through on their way to registers, unless fetched ahead.
+            passing = max(self.block_rows, self.block_k) * max(keys + values)
+            return max(passing, (self.stages - 1) * stage + 4 * pairs)
+        # Asynchronous MMAs read from shared memory, so the stage in use takes a buffer too, as does widened FP8.
+        asynchronous = arch.name in ("sm90", "sm100") and self.block_rows >= 64
+        scratch = pairs * problem.itemsize + KIB
+        if (asynchronous and (problem.key_group or problem.value_group)) or problem.itemsize == 4:
+            scratch += self.block_k * (sum(keys) + sum(values))
+        return self.block_rows * sum(keys) + max(1, self.stages - (not asynchronous)) * stage + scratch
 
 
 def rule(problem: DecodeProblem, arch: Architecture) -> Choice:
-    return Choice(None, "there is no kernel yet")
+    if limit := problem.too_large():
+        return Choice(None, limit)
+    config = _fitted(_preferred(problem, arch), problem, arch)
+    config = replace(config, shares=_shares(config, problem, arch))
+    if limit := config.broken_limit(problem, arch):
+        return Choice(None, limit)
+    tokens, heads = problem.packing(config.block_rows)
+    load = config.shares * problem.lanes(config.block_rows) / arch.units
+    return Choice(config, f"{tokens} x {heads} tokens x heads a tile; {load:.3g} programs a unit")
+
+
+def _preferred(problem: DecodeProblem, arch: Architecture) -> DecodeAttention:
+    """Chosen by reading the compiled code: the largest tiles that keep their registers. None has been timed."""
+    tokens = cdiv(problem.tokens, problem.sequences)
+    if problem.packed and tokens > 1:  # Some sequences have many more queries than the mean.
+        tokens *= 2
+    width, amd = max(problem.value_dim, problem.head_dim // 2), arch.platform == "rocm"
+    if problem.itemsize == 4 or (amd and arch.wave_size == 32):
+        most = 32 if width <= 128 else 16
+    elif arch.name == "sm90":
+        most = 128 if width <= 128 else 64
+    else:
+        most = 64 if width <= 128 else 32
+    rows = min(max(16, power_of_two(tokens * problem.group)), most)
+    widened = problem.itemsize * sum(x.padded for x in problem.key_pieces + problem.value_pieces * (not problem.latent))
+    block_k = next((size for size in (64, 32) if size * widened <= _STAGE_BYTES), 16)
+    if arch.platform == "cpu":
+        return DecodeAttention(rows, 64, 4, 1)
+    if amd:
+        chiplets = arch.chiplets if problem.group > rows else 1  # Then several programs read the same keys.
+        if arch.name.startswith("gfx11"):  # Its matrix instruction holds each operand twice.
+            block_k = 16
+        return DecodeAttention(
+            rows, block_k, 4, 1, 1, 2 if width * problem.itemsize <= 256 and rows == 16 else 1, chiplets, True
+        )
+    warps = 8 if rows == 128 or rows * width > 64 * 128 else 4
+    deep = warps == 8 or 2 * block_k * sum(problem.row_bytes) <= _STAGE_BYTES
+    return DecodeAttention(rows, block_k, warps, 2 if problem.itemsize == 4 else 4 if deep and rows < 128 else 3)
+
+
+def _fitted(config: DecodeAttention, problem: DecodeProblem, arch: Architecture) -> DecodeAttention:
+    while config.shared_memory(problem, arch) > arch.shared_memory:
+        if config.stages > 3 or (config.block_k == 16 and config.stages > 2):
+            config = replace(config, stages=config.stages - 1)
+        elif config.block_k > 16:
+            config = replace(config, block_k=config.block_k // 2)
+        elif config.block_rows > 16:
+            config = replace(config, block_rows=config.block_rows // 2, warps=4)
+        else:
+            break
+    return config
+
+
+def _shares(config: DecodeAttention, problem: DecodeProblem, arch: Architecture) -> int:
+    """As many as the chip runs at once; or a few less, if sequences of one length then end where shares do."""
+    if arch.platform == "rocm":
+        resident = min(max(config.waves_per_eu, 1), arch.shared_memory // config.shared_memory(problem, arch))
+    else:
+        resident = min(8 // config.warps, arch.shared_memory // config.shared_memory(problem, arch))
+    tiles = problem.tiles(config.block_rows)
+    worthwhile = max(tiles, tiles * cdiv(problem.kv_size, config.block_k) // LEAST_SHARE)
+    most = max(1, min(arch.units * max(resident, 1) // problem.lanes(config.block_rows), worthwhile, MAX_SHARES))
+    return next((n for n in range(most, most * 4 // 5, -1) if n % tiles == 0 or tiles % n == 0), most)

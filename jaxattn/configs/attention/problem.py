@@ -34,6 +34,11 @@ class AttentionProblem:
     mask: bool = False
     dropout: bool = False
     deterministic: bool = False
+    key_group: int = 0
+    """The channels that share a scale in FP8 keys, else 0."""
+    value_group: int = 0
+    fp8: str = ""
+    """The FP8 dtype of q and k, if they have the same one and a scale serves all their channels."""
 
     @property
     def widest(self) -> int:

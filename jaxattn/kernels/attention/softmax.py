@@ -27,22 +27,37 @@ def weights(s: tl.tensor, shift: tl.tensor, tile: Tile, spec: tl.constexpr) -> t
 
 
 @triton.jit
-def advance(s: tl.tensor, peak: tl.tensor, tile: Tile, spec: tl.constexpr, HEADROOM: tl.constexpr = 0) -> tuple:
+def advance(
+    s: tl.tensor, peak: tl.tensor, tile: Tile, spec: tl.constexpr, HEADROOM: tl.constexpr = 0, sizes: tl.tensor = None
+) -> tuple:
     """Takes in a block of scores. Returns its weights, the rows' new peaks, and the decay of all earlier weights.
 
-    A row's peak is its maximum so far, plus `HEADROOM` powers of 2 if `spec.folded`.
+    A row's peak is its maximum so far, plus `HEADROOM` powers of 2 if `spec.folded`. Given a size for each key, the
+    peak is such that the largest weight *times its size* is 1 to 2, so that a narrow type can hold those products.
     """
-    top = tl.max(s, 1)
-    if spec.folded:
-        top *= tile.gain
-        if HEADROOM:
-            top += HEADROOM
+    if sizes is not None:
+        lift = (tl.maximum(sizes.to(tl.int32, bitcast=True) >> 23, 64) - 127).to(tl.float32)[None, :]  # About log2
+        top = tl.max(s * tile.gain + lift if spec.folded else s + lift * LN2, 1)
+    else:
+        top = tl.max(s, 1)
+        if spec.folded:
+            top *= tile.gain
+            if HEADROOM:
+                top += HEADROOM
     top = tl.maximum(peak, top)
     shift = finite(top)
     drop = peak - shift
     if not spec.folded:
         drop *= LOG2E
     return weights(s, shift[:, None], tile, spec), top, tl.exp2(drop)
+
+
+@triton.jit
+def with_sink(peak: tl.tensor, total: tl.tensor, sink: tl.tensor) -> tuple:
+    """The rows' new peaks and totals, and the decay of their earlier weights."""
+    top = tl.maximum(peak, sink)
+    decay = tl.exp(peak - finite(top))
+    return top, total * decay + tl.exp(sink - finite(top)), decay
 
 
 @triton.jit
@@ -57,10 +72,7 @@ def conclude(
     if scene.sinks is not None:
         sink = tl.load(scene.sinks + tile.example * spec.q_heads + tile.head)
         sink = tl.where(walk.slot == tile.example, sink, float("-inf"))  # Only the first part of a split has it.
-        top = tl.maximum(peak, sink)
-        share = tl.exp(peak - finite(top))
-        total = total * share + tl.exp(sink - finite(top))
-        peak = top
+        peak, total, share = with_sink(peak, total, sink)
     empty = (total == 0) | (rows >= tile.own_length)
     lse += (walk.slot.to(tl.int64) * spec.q_heads + tile.head) * scene.q_size
     tl.store(lse + rows, tl.where(empty, float("-inf"), peak + tl.log(total)), mask=rows < scene.q_size)

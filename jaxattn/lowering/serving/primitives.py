@@ -9,10 +9,17 @@ import jax.numpy as jnp
 
 from jaxattn.configs import attention as rules
 from jaxattn.configs.architectures import Architecture
-from jaxattn.configs.attention.decode import DecodeAttention, DecodeProblem
+from jaxattn.configs.attention.decode import DecodeAttention
+from jaxattn.configs.attention.decode_problem import DecodeProblem
+from jaxattn.configs.attention.problem import AttentionProblem
+from jaxattn.lowering.attention import operands as dense
+from jaxattn.lowering.attention.layout import Layout
+from jaxattn.lowering.division import Axes
 from jaxattn.lowering.primitive import Call, Op
 from jaxattn.lowering.serving import plain
-from jaxattn.lowering.serving.operands import Cache, Operands
+from jaxattn.lowering.serving.operands import Cache, Operands, runs_of
+
+PAGES = Axes((None, None, "heads"))
 
 
 class ServingOp(Op):
@@ -63,6 +70,11 @@ class _Paged(ServingOp):
             exact=options.exact,
         )
 
+    def axes(self, operands: Operands, call: Call) -> tuple[Any, Any]:
+        sequences = "sequences" if operands.bounds is None else None
+        q, each, heads = Axes((sequences, None, "heads")), Axes((sequences,)), Axes(("heads",))
+        return Operands._make([q, PAGES, PAGES, each, each, each, each, Axes(), Axes(), heads, heads]), q
+
     def unbatched(self, operands: Operands, options: Any) -> Any:
         """Plain JAX, for operands with no batch axes."""
         out, lse = plain.attention(self.as_paged(operands), options)
@@ -72,7 +84,24 @@ class _Paged(ServingOp):
         return for_each_example(lambda one: self.unbatched(one, call.options), operands, call.batch_rank)
 
     def kernels(self, operands: Operands, call: Call, config: DecodeAttention, arch: Architecture) -> Any:
-        raise NotImplementedError
+        # Late, because this imports Triton.
+        from jaxattn.lowering.serving.launches import decode
+
+        results, problem = self.results(operands, call), self.problem(operands, call)
+        operands, options = self.as_paged(operands), call.options
+        q, k, v = jax.tree.map(lambda x: jax.lax.collapse(x, -4, -2), operands[:3])
+        scored = dense.Operands(q, k.rows, k.rows, scale=operands.scale, slopes=operands.slopes, sinks=operands.sinks)
+        windowed = options.left is not None or operands.left is not None
+        # The runs hold the real bounds, and number the queries by their positions.
+        static = dense.Options(options.scale, 0 if windowed else None, 0, 0, options.softcap, exact=options.exact)
+        batch, heads = call.batch(operands), (problem.q_heads, problem.kv_heads, problem.head_dim, problem.value_dim)
+        flat = AttentionProblem(
+            math.prod(batch), q.shape[-3], k.rows.shape[-3], *heads, problem.itemsize, problem.exact
+        )
+        found = decode(
+            Layout(scored, static, batch, flat, arch), problem, config, runs_of(operands, options), k, v, operands.table
+        )
+        return [x.reshape(like.shape) for x, like in zip(found, results, strict=True)]
 
 
 class _Sparse(_Paged):
@@ -83,6 +112,10 @@ class _Sparse(_Paged):
     def as_paged(self, operands: Operands) -> Operands:
         k = Cache(*(x if x is None else x[..., None, None, :] for x in operands.k))
         return operands._replace(q=operands.q[..., None, :, :], k=k)
+
+    def axes(self, operands: Operands, call: Call) -> tuple[Any, Any]:
+        q, heads = Axes(("sequences", "heads")), Axes(("heads",))
+        return Operands._make([q, Axes(), Axes(), Axes(("sequences",)), *[Axes()] * 5, heads, heads]), q
 
 
 paged = _Paged()

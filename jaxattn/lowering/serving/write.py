@@ -10,12 +10,13 @@ from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.pages import REGISTRY, WritePagesConfig, WriteProblem
 from jaxattn.configs.tiles import cdiv, power_of_two
 from jaxattn.lowering.batch import per_example
+from jaxattn.lowering.division import Axes
 from jaxattn.lowering.launch import Updated, launch
 from jaxattn.lowering.primitive import Call
 from jaxattn.lowering.quantized import E4M3_FNUZ, Scheme
-from jaxattn.lowering.serving.operands import Cache
+from jaxattn.lowering.serving.operands import Cache, readable
 from jaxattn.lowering.serving.plain import movable
-from jaxattn.lowering.serving.primitives import ServingOp, for_each_example
+from jaxattn.lowering.serving.primitives import PAGES, ServingOp, for_each_example
 
 
 class Operands(NamedTuple):
@@ -69,6 +70,10 @@ class _Write(ServingOp):
         rows = math.prod((*call.batch(operands), *x.shape[call.batch_rank : -1]))
         return WriteProblem(rows, x.shape[-1], call.options, x.dtype.itemsize, x.dtype != operands.pages.rows.dtype)
 
+    def axes(self, operands: Operands, call: Call) -> tuple[Any, Any]:
+        tokens = operands.slots.ndim - call.batch_rank
+        return Operands._make([PAGES, Axes((*[None] * tokens, "heads")), Axes(), PAGES]), PAGES
+
     def plain(self, operands: Operands, call: Call) -> Cache:
         return for_each_example(lambda one: write(one, call.options), operands, call.batch_rank)
 
@@ -88,19 +93,12 @@ class _Write(ServingOp):
                 readable(rows, arch), readable(scales, arch), fixed, slots, slots.size, slots.size // len(slots)
             ),
             capacity=count * page_size,
-            pages=readable(pages.rows, arch, Updated),
-            scales=readable(pages.scales, arch, Updated),
+            pages=readable(Updated(pages.rows), arch),
+            scales=None if pages.scales is None else readable(Updated(pages.scales), arch),
             shape=Shape(config.rows, heads, width, problem.group, power_of_two(groups), power_of_two(problem.group)),
             FNUZ=pages.rows.dtype == E4M3_FNUZ,
         )
-        return Cache(*(jax.lax.bitcast_convert_type(x, old.dtype) for x, old in zip(written, pages, strict=False)))
-
-
-def readable(x: Any, arch: Architecture, wrap: Any = lambda x: x) -> Any:
-    """Triton has no e8m0, and refuses or emulates a flavour of FP8 that the chip lacks. Those travel as bytes."""
-    if x is None:
-        return None
-    return wrap(x.view(jnp.uint8) if x.dtype.itemsize == 1 and x.dtype.name != arch.fp8 else x)
+        return Cache(*written)
 
 
 write_op = _Write()

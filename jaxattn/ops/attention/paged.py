@@ -208,9 +208,6 @@ def _scored(
         alibi_slopes=slopes,
         softcap=softcap,
         sinks=sinks,
-        dropout_rate=0.0,
-        dropout_key=None,
-        deterministic_grad=False,
     )
     options = Options(static.scale, None, static.softcap, value_dim, groups, static.exact)
     return operands._replace(scale=found.scale, slopes=found.slopes, sinks=found.sinks), options
@@ -220,5 +217,5 @@ def _attend(op: Any, operands: Operands, options: Options, implementation: Imple
     check_implementation(implementation, config)
     check_config(config, DecodeAttention)
     if implementation == "xla":
-        return op.unbatched(operands, options)
+        return op.unbound(lambda x: op.unbatched(x, options), operands, options, batch_rank=0)
     return op(vary_together(operands), options, batch_rank=0, kernels_only=implementation == "triton", config=config)
