@@ -52,7 +52,7 @@ class Request:
     def plain(self, operands: Operands) -> tuple[jax.Array, jax.Array]:
         q_heads, kv_heads = operands.q.shape[-2], operands.k.shape[-2]
         # XLA gathers if it must group sharded query heads under fewer KV heads than there are devices.
-        repeat = partition.may_outnumber(partition.mesh_of([jax.typeof(operands.q)]), kv_heads, q_heads)
+        repeat = partition.outnumbered(operands.k, operands.q, -2)
 
         def function(operands: Operands) -> tuple[jax.Array, jax.Array]:
             if repeat:

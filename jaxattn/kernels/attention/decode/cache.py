@@ -6,7 +6,7 @@ import triton.language as tl
 from jaxattn.kernels.attention.decode.records import Caches, Run, Store
 from jaxattn.kernels.attention.portable.rows import operand_start, padded
 from jaxattn.kernels.attention.tiles import of_example
-from jaxattn.kernels.gemm.portable import _decode as decode
+from jaxattn.kernels.fp8 import decode
 
 
 @triton.jit
