@@ -27,13 +27,25 @@ def mesh_of(avals: Sequence[Any]) -> AbstractMesh:
     return next((x.sharding.mesh for x in avals if not x.sharding.mesh.empty), jax.sharding.get_abstract_mesh())
 
 
+def _spec(aval: Any) -> Spec:
+    parts = aval.sharding.spec.partitions
+    return tuple(() if over is None else over if isinstance(over, tuple) else (over,) for over in parts)
+
+
+def shard_shape(shape: tuple[int, ...], spec: Spec, mesh: AbstractMesh) -> tuple[int, ...]:
+    # JAX 0.11's own fails inside `shard_map`.
+    return tuple(size // math.prod(mesh.shape[axis] for axis in over) for size, over in zip(shape, spec, strict=True))
+
+
+def local_shape(x: jax.Array) -> tuple[int, ...]:
+    """As far as its type tells."""
+    aval = jax.typeof(x)
+    return shard_shape(aval.shape, _spec(aval), aval.sharding.mesh)
+
+
 def by_types(signature: Signature, avals: Sequence[Any]) -> Division:
     """The division over Explicit axes. Earlier operands have their way."""
-    specs = [
-        tuple(() if over is None else over if isinstance(over, tuple) else (over,) for over in x.sharding.spec)
-        for x in avals
-    ]
-    return Division(signature, mesh_of(avals), signature.wishes(specs))
+    return Division(signature, mesh_of(avals), signature.wishes(list(map(_spec, avals))))
 
 
 def is_local(ctx: mlir.LoweringRuleContext) -> bool:
@@ -57,7 +69,7 @@ def may_outnumber(mesh: AbstractMesh, short: int, long: int) -> bool:
 def outnumbered(short: jax.Array, long: jax.Array, axis: int) -> bool:
     """Whether devices seem to divide `long` along `axis`, while they surely leave `short` whole there."""
     mesh, few, many = mesh_of([jax.typeof(long)]), short.shape[axis], long.shape[axis]
-    kept, shard = (jax.typeof(x).sharding.shard_shape(x.shape)[axis] for x in (short, long))
+    kept, shard = (local_shape(x)[axis] for x in (short, long))
     auto = [mesh.shape[name] for name in mesh.auto_axes if mesh.shape[name] > 1]
     if not (kept == few > 1 and many and all(few % size for size in auto)):
         return False

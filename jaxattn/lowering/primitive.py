@@ -128,9 +128,12 @@ class Op(ABC):
             return function(operands)
         call = Call(jax.tree.structure(operands), options, batch_rank, False, None, target.Target(()))
         shardings = partition.by_types(self._signature(avals, call), avals).shardings()[1]
+        results = self._like_results(shardings, operands, call)
+        function = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=results)
+        if mesh.manual_axes:  # `shard_map` cannot hand the backward pass a residual whose axes have other types.
+            function = jax.checkpoint(function)
         with jax.sharding.use_abstract_mesh(mesh):
-            results = self._like_results(shardings, operands, call)
-            return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=results)(operands)
+            return jax.jit(function)(operands)
 
     def choose(self, operands: Any, call: Call, arch: Architecture, *, interpreted: bool = False) -> Choice:
         if any(x.size == 0 for x in jax.tree.leaves(operands)):
@@ -167,8 +170,8 @@ class Op(ABC):
             return self._like_results(self.run(operands, call, plans[0][0], arch), operands, call)
 
         shards = [
-            jax.ShapeDtypeStruct(sharding.shard_shape(x.shape), x.dtype)
-            for x, sharding in zip(avals, division.shardings()[0], strict=True)
+            jax.ShapeDtypeStruct(partition.shard_shape(x.shape, spec, division.mesh), x.dtype)
+            for x, spec in zip(avals, division.specs, strict=False)
         ]
         with jax.sharding.use_abstract_mesh(partition.NO_MESH):
             shard = functools.partial(self._shard, run, call, division)
@@ -261,10 +264,9 @@ def vary_together[T](operands: T) -> T:
 
 def sum_to(gradient: jax.Array, operand: Any) -> jax.Array:
     """A gradient as JAX wants it: summed over the examples that share the operand, and in its dtype and sharding."""
-    like = jax.typeof(operand) if isinstance(operand, jax.Array) else operand
+    like = jax.typeof(operand).to_ct_aval() if isinstance(operand, jax.Array) else operand
     if shared := [axis for axis, size in enumerate(like.shape) if size != gradient.shape[axis]]:
         gradient = gradient.sum(shared, jnp.float32, keepdims=True)
-    gradient = gradient.astype(like.dtype)
-    return (
-        gradient if like.sharding.spec == jax.typeof(gradient).sharding.spec else jax.reshard(gradient, like.sharding)
-    )
+    gradient, sharding = gradient.astype(like.dtype), jax.typeof(gradient).sharding
+    spec = like.sharding.spec
+    return gradient if spec == sharding.spec else jax.reshard(gradient, sharding.update(spec=spec))

@@ -140,9 +140,9 @@ def _fused(operands: Operands, options: Options, kernels_only: bool, config: Rop
 def _fused_forward(primals: Any, options: Options, kernels_only: bool, config: RopeConfig | None) -> Any:
     refuse_table_derivatives(table.perturbed for table in primals.angles[:2])
     operands = custom_vjp_primal_tree_values(primals)
-    # Which gradients are wanted is static, so it travels as the residuals' structure.
+    # Which gradients are wanted, and their types, are static. So they travel as the residuals' structure.
     saved = {
-        (i, weight is not None and weight.perturbed): (
+        (i, weight is not None and weight.perturbed, jax.typeof(x.value).to_ct_aval()): (
             stream._replace(x=None) if options.eps is None and weight is None else stream
         )
         for i, ((x, weight, _), stream) in enumerate(zip(primals.streams, operands.streams, strict=True))
@@ -159,14 +159,14 @@ def _fused_backward(
     gradients = [Stream(None), Stream(None)]
     if used:
         results = backward_op(
-            Operands(tuple(stream._replace(cotangent=cotangents[i]) for (i, _), stream in used.items()), angles),
-            replace(options, schemes=(None,) * len(used), weight_gradients=tuple(wanted for _, wanted in used)),
+            Operands(tuple(stream._replace(cotangent=cotangents[i]) for (i, *_), stream in used.items()), angles),
+            replace(options, schemes=(None,) * len(used), weight_gradients=tuple(wanted for _, wanted, _ in used)),
             batch_rank=angles.cos.ndim - 2,
             kernels_only=kernels_only,
             config=config,
         )
-        for ((i, wanted), stream), (x, weight) in zip(used.items(), results, strict=True):
-            gradients[i] = Stream(x, sum_to(weight, stream.weight) if wanted else None)
+        for ((i, wanted, like), stream), (x, weight) in zip(used.items(), results, strict=True):
+            gradients[i] = Stream(sum_to(x, like), sum_to(weight, stream.weight) if wanted else None)
     return (Operands(tuple(gradients), None),)  # type: ignore[arg-type]
 
 
