@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -137,6 +138,32 @@ def test_rocm_launcher_starts_as_many_threads_as_the_binary_expects(name, warps,
     monkeypatch.setattr(launcher, "TritonKernel", lambda *args: seen.append(args[1]) or real(*args))
     jax.jit(lambda x: apply(x, arch=architecture(name))).trace(X).lower(lowering_platforms=("rocm",))
     assert seen == [warps]
+
+
+@pytest.mark.lowering("rocm")
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        (
+            {"arch": replace(architecture("gfx1100"), wave_size=64)},
+            RuntimeError,
+            "128 threads in waves of 32.*with 256",
+        ),
+        ({"arch": architecture("gfx1100"), "warps": 1}, ValueError, "at least 2 warps"),
+        ({"arch": architecture("gfx942"), "programs": 2**24}, ValueError, "a grid on ROCm holds 16777215"),
+    ],
+)
+def test_a_launch_that_does_not_match_its_code_object_is_refused(options, error, message):
+    with pytest.raises(error, match=message):
+        jax.jit(lambda x: apply(x, **options)).trace(X).lower(lowering_platforms=("rocm",))
+
+
+@pytest.mark.parametrize(("size", "buffers"), [(2**29 - 4, 2), (2**29, 1)])
+def test_only_arrays_under_2_gib_get_buffer_loads(size, buffers):
+    x = jax.ShapeDtypeStruct((size,), jnp.float32)
+    [record] = launches_in(jax.make_jaxpr(lambda x: apply(x, shift=Stride(0), arch=architecture("gfx942")))(x).jaxpr)
+    code = gpu.compile_launch(record).asm["amdgcn"]
+    assert (code.count("buffer_load"), code.count("global_load")) == (buffers, 2 - buffers)
 
 
 def test_jax_triton_is_left_as_it_is_and_the_cache_folder_survives(tmp_path):

@@ -19,10 +19,13 @@ from jaxattn.configs.architectures import Architecture
 from jaxattn.lowering.binaries import Binary
 
 LAUNCHER_WAVE = 64
+MAX_THREADS = 2**32 - 1
+"""HIP measures a grid in threads, with 32 bits."""
 DESCRIPTOR = 942
 """Above those that a process is likely to hold, and below the usual limit of 1,024."""
 
 _LOCK = threading.Lock()
+_written: set[Path] = set()
 
 
 def declared(code: bytes, field: str) -> int:
@@ -33,7 +36,7 @@ def declared(code: bytes, field: str) -> int:
     return int.from_bytes(b"".join(found.groups(b"")))
 
 
-def launcher_warps(binary: Binary, arch: Architecture) -> int:
+def launcher_warps(binary: Binary, programs: int, arch: Architecture) -> int:
     """What to tell the launcher. With too few or too many threads a kernel would run, and give wrong numbers."""
     warps = binary.warps * arch.wave_size // LAUNCHER_WAVE
     if not warps:
@@ -43,6 +46,10 @@ def launcher_warps(binary: Binary, arch: Architecture) -> int:
         raise RuntimeError(
             f"{binary.name} was compiled for {threads} threads in waves of {wave}, and on {arch.name} it would be "
             f"launched with {warps * LAUNCHER_WAVE} in waves of {arch.wave_size}"
+        )
+    if programs * threads > MAX_THREADS:
+        raise ValueError(
+            f"this call needs {programs} programs of {binary.name}, and a grid on ROCm holds {MAX_THREADS // threads}"
         )
     return warps
 
@@ -60,9 +67,6 @@ def staged(code: bytes) -> str:
             path.write_bytes(code)
             _written.add(path)
     return str(path)
-
-
-_written: set[Path] = set()
 
 
 @functools.cache

@@ -184,16 +184,18 @@ class _Prebuilt:
 
     def __init__(self, launch: Launch) -> None:
         binary = binaries.precompiled(launch, key(launch)) or build(launch)
-        entry = _launchable(binary, launch.arch), binary.descriptors
+        entry = _launchable(binary, launch), binary.descriptors
         self._jT_kernel_cache = SimpleNamespace(get=lambda _: entry)
 
 
-def _launchable(binary: Binary, arch: Architecture) -> Any:
+def _launchable(binary: Binary, launch: Launch) -> Any:
+    arch = launch.arch
     _check_fit(binary.name, binary.shared_memory, arch)
     if arch.platform == "cuda":
         warps, code, capability = binary.warps, binary.code.decode(), _target(arch).arch
     else:
-        warps, code, capability = code_objects.launcher_warps(binary, arch), code_objects.staged(binary.code), 0
+        warps = code_objects.launcher_warps(binary, launch.programs, arch)
+        code, capability = code_objects.staged(binary.code), 0
     return triton_lib.triton_kernel_call_lib.TritonKernel(
         *(binary.name, warps, binary.ctas, binary.shared_memory, code, "", capability),
         *((binary.scratch, binary.scratch_alignment) if binary.scratch else ()),

@@ -9,10 +9,12 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+import jax
 import pytest
 
 import jaxattn
 from jaxattn import PortableAttention, PortableAttentionGrad, PortableGemm
+from jaxattn.kernels.attention.decode import cache
 from jaxattn.kernels.attention.portable.rows import load_rows
 from jaxattn.kernels.gemm import portable as gemm_kernel
 from jaxattn.lowering import gpu, target
@@ -26,7 +28,7 @@ from tests.gemm import oracle
 WHOLE = os.environ.get("SWEEP") == "all"
 INSTINCT = ("gfx942", "gfx950", "gfx1250")
 AMD = (*INSTINCT, "gfx90a", "gfx1100", "gfx1201")
-OPERAND_LOADERS = (load_rows, gemm_kernel._load)
+OPERAND_LOADERS = (load_rows, gemm_kernel._load, cache._load_piece)
 """As against what loads scales, row statistics, masks and lists of blocks."""
 
 
@@ -38,7 +40,7 @@ def shape_file(name, **columns):
 CALLS = {
     "attention": shape_file("attention", grad="1"),
     "gemm": shape_file("gemm"),
-    "swiglu": shape_file("gemm", activation="swiglu", bias="1", m="1024"),
+    "swiglu": shape_file("gemm", activation="swiglu", bias="1"),
     "fp8": shape_file("gemm", scaling="block"),
     "typical": survey.typical_calls,
 }
@@ -54,9 +56,13 @@ def loads_operands(load):
 
 def faults(kernel):
     compiled = gpu.compile_launch(kernel.launch())  # Raises unless it fits.
-    if kernel.arch.name not in INSTINCT:
+    if kernel.arch.platform != "rocm":
         return
     used, problem = resources(compiled, kernel.arch), kernel.job.problem
+    if used.spilled:  # For the list in docs/amd.md.
+        print(f"{kernel.arch.name}: {kernel.name} spills {used.spilled} bytes for {kernel.label}")
+    if kernel.arch.name not in INSTINCT:
+        return
     if "tt.dot" in compiled.asm["ttir"]:
         if not used.matrix_instructions:
             yield "uses no matrix instruction"
@@ -64,9 +70,19 @@ def faults(kernel):
             yield f"loads its operands {sorted(sizes)} bytes at a time"
     elif (size := max(load.size for load in used.loads)) < 16:
         yield f"loads at most {size} bytes at a time"
-    # docs/amd.md lists what spills among these.
     if used.spilled and getattr(problem, "head_dim", 0) <= 128:
         yield f"spills {used.spilled} bytes"
+
+
+def any_head_counts(kernel):
+    """Head counts are compiled in and so move registers about, but they change nothing in shared memory."""
+    launch = kernel.launch()
+    named = {p.name: value for p, value in zip(launch.kernel.params, launch.arguments, strict=True)}
+    if kernel.name not in ("attention_forward", "attention_statistics", "attention_dq", "attention_dkdv"):
+        return kernel.key
+    spec, tiling = named.pop("spec")._replace(q_heads=0, kv_heads=0), named.pop("tiling", None)
+    dtypes = tuple(buffer.dtype for buffer in launch.buffers)
+    return kernel.name, launch.options, spec, tiling and tiling._replace(sharing=0), jax.tree.structure(named), dtypes
 
 
 def assert_faultless(kernels):
@@ -78,7 +94,8 @@ def assert_faultless(kernels):
 @pytest.mark.parametrize("calls", CALLS)
 @pytest.mark.parametrize("arch", [*AMD, "sm80", "sm89", "sm100", "sm120"])
 def test_every_kernel(arch, calls):
-    assert_faultless(survey.kernels(arch, None, CALLS[calls], pytest.fail))
+    kernels = survey.kernels(arch, None, CALLS[calls], pytest.fail)
+    assert_faultless(kernels if arch in INSTINCT else list({any_head_counts(x): x for x in kernels}.values()))
 
 
 @pytest.mark.lowering("rocm")

@@ -31,7 +31,7 @@ _WIDE = Ladders((Loop(128, 32, 4, 1), Loop(64, 32, 4, 1)), _BACKWARD[1:], _BACKW
 # For 16-bit inputs, by the largest head dim served.
 _CDNA3 = {
     64: Ladders((Loop(256, 64, 8, 1), Loop(128, 64, 4, 1), Loop(64, 64, 4, 1)), _BACKWARD, _BACKWARD, 2),
-    128: Ladders((Loop(128, 32, 4, 1), Loop(64, 64, 4, 1)), _BACKWARD, (Loop(128, 32, 8, 1), _BACKWARD[1]), 2),
+    128: Ladders((Loop(128, 32, 4, 1), Loop(64, 64, 4, 1)), _BACKWARD, _BACKWARD[1:], 2),
     256: _WIDE,
 }
 # It copies straight into LDS, so a second stage costs no registers.
@@ -68,8 +68,8 @@ def ladders(problem: AttentionProblem, arch: Architecture) -> tuple[Ladders, str
     if problem.itemsize == 4 or problem.bias_itemsize or problem.mask or problem.dropout:
         # These take registers for every score, which only the smallest tiles have to spare.
         chosen = Ladders(chosen.forward[-1:], chosen.dq[-1:], chosen.dkdv[-1:], 0, chosen.separate_dv)
-    elif problem.irregular and width == 128 and arch.wave_size == 64:  # The largest leave none for a list of blocks.
-        chosen = chosen._replace(forward=chosen.forward[1:], dkdv=chosen.dkdv[1:])
+    elif problem.irregular and width == 128 and arch.wave_size == 64:  # Segment ids take some too.
+        chosen = chosen._replace(forward=(Loop(128, 32, 8, 1), Loop(64, 32, 4, 1)))
     return chosen, f"{arch.name if arch.name in _TABLES else 'safe'} tiling for head dims to {width}"
 
 
@@ -77,7 +77,7 @@ def rung(ladder: tuple[Loop, ...], tiles: Callable[[int], int], arch: Architectu
     """The largest tiling that comes near to filling the chip, and whose rows are not mostly padding."""
     smallest = ladder[-1]
     for loop in ladder:
-        fills = 5 * tiles(loop.own) * loop.warps >= 4 * WAVES_A_UNIT * arch.units
+        fills = tiles(loop.own) >= arch.units * max(1, 0.8 * WAVES_A_UNIT / loop.warps)
         if fills and 4 * tiles(loop.own) * loop.own <= 5 * tiles(smallest.own) * smallest.own:
             return loop
     return smallest

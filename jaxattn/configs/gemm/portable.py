@@ -79,20 +79,32 @@ def _fitted(config: PortableGemm, problem: GemmProblem, arch: Architecture) -> P
 def _tilings(problem: GemmProblem, arch: Architecture) -> list[PortableGemm]:
     if arch.platform == "cpu":  # Few, large steps: each costs the interpreter about the same.
         return [PortableGemm(16, 64, 32, slices=4)] * (problem.m <= 16) + [PortableGemm(64, 64, 128)]
-    stages, waves = (4, 0) if arch.platform == "cuda" else (2, 2)
+    stages = 4 if arch.platform == "cuda" else 2
     if problem.m <= 16:
         tilings = [PortableGemm(16, 16, 128, 4, stages, slices=4), PortableGemm(16, 32, 64, 4, stages, slices=4)]
-        # 16 rows of FP8 are too few bytes for 256 threads to load 16 each.
-        warps = 2 if arch.wave_size == 64 and problem.itemsizes[0] == 1 else 4
-        tilings += [PortableGemm(16, 64, 128, warps, stages), PortableGemm(16, 128, 128, warps, stages)]
+        tilings += [PortableGemm(16, 64, 128, 4, stages), PortableGemm(16, 128, 128, 4, stages)]
     else:
         tiles = [(32, 32, 4), (64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 128, 8)]
         if problem.itemsizes == (2, 2) and arch.name not in ("gfx1100", "gfx1201"):
             tiles.append((256, 128, 8) if arch.platform == "rocm" else (128, 256, 8))
         depth = 128 if problem.quantised else 128 // problem.itemsizes[0]
         tilings = [PortableGemm(rows, columns, depth, warps, stages) for rows, columns, warps in tiles]
-    amd = arch.platform == "rocm"
-    return [replace(config, waves_per_eu=waves, chiplets=arch.chiplets, buffer_loads=amd) for config in tilings]
+    if arch.platform == "cuda":
+        return tilings
+    return [
+        _loading_wide(replace(config, waves_per_eu=2, chiplets=arch.chiplets, buffer_loads=True), problem, arch)
+        for config in tilings
+    ]
+
+
+def _loading_wide(config: PortableGemm, problem: GemmProblem, arch: Architecture) -> PortableGemm:
+    """Takes longer steps, or else fewer warps, until each operand's block has 16 bytes for every thread."""
+    a_size, b_size = problem.itemsizes
+    narrowest = min(config.block_m * a_size, config.block_n // (1 + problem.gated) * b_size)
+    while config.slices == 1 and narrowest * config.block_k < 16 * config.warps * arch.wave_size:
+        deeper = config.block_k < SCALE_BLOCK
+        config = replace(config, block_k=2 * config.block_k) if deeper else replace(config, warps=config.warps // 2)
+    return config
 
 
 def ranked(problem: GemmProblem, arch: Architecture) -> list[PortableGemm]:

@@ -13,10 +13,12 @@ from jaxattn.configs.attention.portable import PortableAttention, PortableAttent
 from jaxattn.configs.gemm.portable import PortableGemm
 from jaxattn.lowering.quantized import FP8_DTYPES, fp8_dtype
 from jaxattn.ops.attention.dense import flash_attention
+from jaxattn.ops.attention.paged import paged_attention, sparse_attention
 from jaxattn.ops.attention.varlen import flash_attention_varlen
 from jaxattn.ops.gemm import gemm
+from jaxattn.ops.pages import write_pages
 from jaxattn.ops.quantize import quantize
-from jaxattn.ops.rope import qk_norm_rope_quant
+from jaxattn.ops.rope import qk_norm_rope_quant, rope
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,32 @@ def _optioned_attention(q: Any, k: Any, v: Any, bias: Any, sinks: Any, lengths: 
     return flash_attention(q, k, v, bias=bias, sinks=sinks, softcap=20.0, **bounds, **dropout, **how)
 
 
+def _paged(batch: int, size: int, page: int, q_heads: int, kv_heads: int, dim: int) -> list[Any]:
+    """The last two are each sequence's pages, which are scattered, and its length."""
+    table = np.random.default_rng(0).permutation(batch * size // page).astype(np.int32).reshape(batch, -1)
+    pages, lengths = _random(table.size, page, kv_heads, dim), np.linspace(size - 3, size // 3, batch, dtype=np.int32)
+    return [_random(batch, 1, q_heads, dim), pages, pages, table, lengths]
+
+
+def _fp8_paged(q: Any, k: Any, v: Any, *rest: Any, **how: Any) -> Any:
+    k, v = (quantize(pages, (None,), implementation="xla") for pages in (k, v))
+    return paged_attention(q, k, v, *rest, **how)
+
+
+def _latent(q: Any, kv: Any, _: Any, *rest: Any, **how: Any) -> Any:
+    return paged_attention(q, kv, None, *rest, value_dim=q.shape[-1] * 8 // 9, scale=0.07, **how)
+
+
+def _sparse(tokens: int, heads: int, dim: int, size: int, chosen: int) -> list[Any]:
+    indices = np.random.default_rng(0).integers(-1, size, (tokens, chosen), np.int32)
+    return [_random(tokens, heads, dim), _random(size, dim), indices]
+
+
+def _new_tokens(tokens: int, heads: int, dim: int) -> list[Any]:
+    slots = np.random.default_rng(0).permutation(16 * tokens)[:tokens].astype(np.int32)
+    return [_random(tokens, 16, heads, dim), _random(tokens, heads, dim), slots]
+
+
 def _matrices(m: int, n: int, k: int) -> list[Any]:
     return [_random(m, k), _random(k, n), _random(n)]
 
@@ -88,6 +116,10 @@ def _heads(tokens: int, q_heads: int, kv_heads: int, dim: int) -> list[Any]:
 
 def _rope(q: Any, k: Any, weight: Any, cos: Any, sin: Any, fp8: bool = False, **how: Any) -> Any:
     return qk_norm_rope_quant(q, k, cos, sin, q_weight=weight, k_dtype=fp8_dtype() if fp8 else None, **how)
+
+
+def _rotation(q: Any, _: Any, __: Any, cos: Any, sin: Any, **how: Any) -> Any:
+    return rope(q, cos, sin, **how)
 
 
 def _quantize(x: Any, **how: Any) -> Any:
@@ -114,11 +146,17 @@ EXAMPLES = (
         *("attention, every switch", _causal, _qkv, (2, 2048, 8, 2, 64), (1, 150, 2, 1, 32)),
         (PortableAttention(**_SWITCHES), PortableAttentionGrad(**_SWITCHES)),
     ),
+    Example("paged attention", paged_attention, _paged, (32, 4096, 16, 32, 8, 128), (2, 160, 16, 4, 1, 64)),
+    Example("paged attention, fp8", _fp8_paged, _paged, (32, 4096, 16, 32, 8, 128), (2, 160, 16, 4, 1, 64)),
+    Example("paged attention, latent", _latent, _paged, (32, 4096, 64, 128, 1, 576), (2, 128, 64, 4, 1, 72)),
+    Example("sparse attention", sparse_attention, _sparse, (128, 64, 512, 16384, 640), (3, 4, 64, 100, 70)),
+    Example("write pages", write_pages, _new_tokens, (256, 8, 128), (5, 2, 64)),
     Example("gemm, swiglu", functools.partial(_gemm, activation="swiglu"), _matrices, (4096,) * 3, (70, 144, 136)),
     Example("gemm, few rows", _gemm, _matrices, (8, 2048, 8192), (3, 40, 1100)),
     Example("gemm, fp8", _fp8_gemm, _matrices, (4096,) * 3, (70, 144, 272)),
     Example("gemm, portable", _gemm, _matrices, (1000,) * 3, (70, 72, 136), PortableGemm(splits=2, chiplets=8)),
-    Example("rope", _with_gradients(_rope, 3), _heads, (8192, 32, 8, 128), (9, 4, 2, 128)),
+    Example("rope", _rotation, _heads, (8192, 32, 8, 128), (9, 4, 2, 128)),
+    Example("rope, with norm", _with_gradients(_rope, 3), _heads, (8192, 32, 8, 128), (9, 4, 2, 128)),
     Example("rope, fp8 keys", functools.partial(_rope, fp8=True), _heads, (8192, 32, 8, 128), (9, 4, 2, 128)),
     Example("quantize", _quantize, lambda *shape: [_random(*shape)], (8192, 7168), (9, 400)),
 )

@@ -58,7 +58,10 @@ def typical_calls(only: str | None = None) -> Calls:
 
 def file_calls(path: Path, columns: Mapping[str, Sequence[str]], skip: Callable[[str], object]) -> Calls:
     """`skip` is told of each row that no op here can run."""
-    read = shapes.read(path, columns)
+    return _calls(shapes.read(path, columns), skip)
+
+
+def _calls(read: shapes.Shapes, skip: Callable[[str], object]) -> Calls:
     for line in dict.fromkeys(read.unsupported):
         skip(line)
     return [(str(job), job) for job in read.jobs]
@@ -78,9 +81,12 @@ def shape_calls(text: str, columns: Mapping[str, Sequence[str]], skip: Callable[
             return message.replace("neither this line nor any below is a header with", "expected")
 
         try:
-            return file_calls(path, columns, lambda line: skip(reworded(line)))
+            read = shapes.read(path, columns)
         except ValueError as error:
             raise ValueError(reworded(str(error))) from None
+    if read.unused_columns:
+        raise ValueError(f"--shape {text}: its op has no such column as {read.unused_columns[0]}")
+    return _calls(read, lambda line: skip(reworded(line)))
 
 
 def kernels(arch: str, units: int | None, calls: Callable[[], Calls], skip: Callable[[str], object]) -> list[Kernel]:

@@ -1,0 +1,94 @@
+"""`jaxattn inspect`, `doctor` and `bench switches`, and what `precompile` shares with them."""
+
+import csv
+import json
+import re
+from dataclasses import replace
+
+import pytest
+from typer.testing import CliRunner
+
+from jaxattn.lowering import code_objects, target
+from jaxattn.lowering.attention.layout import Layout
+from jaxattn.lowering.primitive import OPS
+from jaxattn.tools.bench import switches
+from jaxattn.tools.chips import survey
+from jaxattn.tools.cli import app
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)))
+
+
+def test_the_typical_calls_reach_every_op():
+    with target.assume("gfx942"):
+        assert {job.op for _, job in survey.typical_calls()} == set(OPS.values())
+
+
+@pytest.mark.parametrize(("arch", "suffix", "threads"), [("gfx950", ".hsaco", 256), ("sm80", ".cubin", 128)])
+def test_inspect_prints_and_dumps_a_kernel(arch, suffix, threads, tmp_path):
+    result = run("inspect", "--arch", arch, "--shape", "m=32,n=32,k=64", "--dump", tmp_path / "new")
+    assert result.exit_code == 0, result.output
+    [path] = tmp_path.rglob("*.json")
+    record, code = json.loads(path.read_text()), path.with_suffix(suffix).read_bytes()
+    assert code.startswith(b"\x7fELF") and (record["programs"], record["threads"]) == (1, threads)
+    assert record["arguments"]["grid"]["k"] == 64 and record["config"]["block_m"] == 32
+    figures = [record[name] for name in ("registers", "resident", "matrix_instructions")]
+    assert all(figures) and re.search(r"{} │ +0 │ +[\d.]+ │ +{} │ +{} │".format(*figures), result.output)
+    if suffix == ".hsaco":
+        assert code_objects.declared(code, "vgpr_count") == record["registers"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--arch", "mi300"], "'mi300' is not a GPU architecture"),
+        (["--arch", "gfx942,gfx950", "--units", "80"], "--units is for one architecture"),
+        (["--arch", "gfx942", "--only", "conv"], "--only must be part of one of these"),
+        (["--arch", "gfx942", "--shape", "4096"], "as in m=16,n=64,k=64"),
+        (["--arch", "gfx942", "--shape", "m=1,n=2"], "--shape m=1,n=2: expected the columns n and k"),
+        (["--arch", "gfx942", "--shape", "m=x,n=2,k=3"], "--shape m=x,n=2,k=3: m must be a positive whole number"),
+        (["--arch", "gfx942", "--shape", "mm=1,n=2,k=3"], "no such column as mm"),
+        (["--arch", "gfx942", "--shapes", "absent.csv"], "absent.csv"),
+        (["--arch", "gfx942", "--set", "grad=1"], "there is neither"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_is_written(arguments, message, tmp_path):
+    result = run("precompile", tmp_path / "kernels", *arguments)
+    assert result.exit_code == 2 and message in result.output and not (tmp_path / "kernels").exists()
+
+
+def test_a_shape_that_no_kernel_takes_is_reported(tmp_path):
+    result = run("precompile", tmp_path, "--arch", "gfx942", "--shape", "q_len=64,q_heads=1,head_dim=4096")
+    assert result.exit_code == 1 and "LEFT OUT" in result.output
+
+
+def test_doctor_passes_here():
+    result = run("doctor")
+    assert result.exit_code == 0 and "FAILED" not in result.output, result.output
+    assert "triton: 3." in result.output and "architecture: " in result.output and result.output.count(". ok\n") >= 19
+    assert ("NO GPU" in result.output) == (target.local_gpu() is None)
+
+
+@pytest.mark.parametrize(("only", "fault"), [("Q = 0", "elements are wrong"), ("split keys, small", "is off by")])
+def test_doctor_finds_a_planted_fault(only, fault, monkeypatch):
+    scene = Layout.scene.fget
+    monkeypatch.setattr(Layout, "scene", property(lambda self: scene(self)._replace(kv_length=100)))
+    result = run("doctor", "--only", only)
+    assert result.exit_code == 1 and fault in result.output and "1 of 1 checks FAILED" in result.output
+
+
+def test_doctor_goes_on_after_a_check_that_raises(monkeypatch):
+    monkeypatch.setattr(Layout, "scene", property(lambda _: 1 / 0))
+    result = run("doctor", "--only", "gives")
+    assert result.exit_code == 1 and result.output.count("ZeroDivisionError") >= 2
+
+
+def test_bench_switches(monkeypatch, tmp_path):
+    tiny = [replace(case, q_len=70, kv_len=70, q_heads=1, kv_heads=1) for case in switches.all_cases()]
+    monkeypatch.setattr(switches, "all_cases", lambda: tiny)
+    result = run("bench", "switches", "--case", "causal", "--csv", tmp_path / "rows.csv")
+    assert result.exit_code == 0 and "paired: geomean" in result.output, result.output
+    rows = list(csv.DictReader((tmp_path / "rows.csv").read_text().splitlines()))
+    assert len(rows) == 2 and all(float(row[name]) > 0 for row in rows for name in ("ms", "chiplets", "all"))
+    assert run("bench", "switches", "--case", "absent").exit_code == 2
