@@ -23,7 +23,7 @@ def stored(**named: Any) -> tuple[list[Any], Any]:
                 raise ValueError(f"{name}: {error}") from None
     return [arrays.get(name, x) for name, x in named.items()], next(
         iter(arrays.values())
-    ).dtype if plain else jnp.bfloat16
+    ).dtype if plain else jnp.dtype(jnp.bfloat16)
 
 
 def has_token_scales(x: Quantized, token_axes: int) -> bool:
@@ -45,6 +45,17 @@ def cache(name: str, x: jax.Array | Quantized, token_axes: int) -> tuple[Cache, 
             f"with one such as {(None,) * x.ndim}; got the block {x.block} for the shape {x.shape}"
         )
     return Cache(x.values, x.scales), block_sizes(x.shape, x.block)[-1]
+
+
+def by_token(x: jax.Array | Quantized) -> tuple[jax.Array, jax.Array | None, int]:
+    """Values, scales whose leading axes have their full size or 1, and the channels that share a scale; or 0."""
+    if not isinstance(x, Quantized):
+        return x, None, 0
+    scales, (*sizes, group) = x.scales, block_sizes(x.shape, x.block)
+    for axis, size in enumerate(sizes):
+        if size > 1 and scales.shape[axis] > 1:
+            scales = jax.lax.slice_in_dim(jnp.repeat(scales, size, axis), 0, x.shape[axis], axis=axis)
+    return x.values, scales, group
 
 
 def check_pages(name: str, x: jax.Array | Quantized) -> None:

@@ -1,5 +1,6 @@
 """Paged batches whose unused rows hold NaN and whose unused table entries hold rubbish, and the right results."""
 
+import contextlib
 import functools
 from dataclasses import dataclass
 
@@ -8,10 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxattn
+from jaxattn.lowering import target
 from tests.accuracy import assert_accurate
 from tests.attention import oracle
 
 E4M3, FNUZ, E8M0 = jnp.float8_e4m3fn, jnp.float8_e4m3fnuz, jnp.float8_e8m0fnu
+
+
+def chip(name):
+    """On a CPU, interprets that chip's tilings and FP8 flavour. A GPU runs its own."""
+    return target.assume(name) if jax.default_backend() == "cpu" else contextlib.nullcontext()
 
 
 def quantised(x, block, dtype=E4M3, scale_dtype=np.float32):
@@ -28,11 +35,11 @@ def quantised(x, block, dtype=E4M3, scale_dtype=np.float32):
     return jaxattn.Quantized(values, scales, block), values.astype(np.float64) * spread
 
 
-def check_dense(got, q, k, v, options, dtype):
+def check_dense(got, q, k, v, options, dtype, keep=None):
     """Holds `(out, lse)` to the oracle. `q`, `k` and `v` are float64, with one batch axis."""
     zeros = np.zeros((*q.shape[:-1], v.shape[-1]))
-    exact, _ = oracle.exact({"q": q, "k": k, "v": v}, options, zeros, zeros[..., 0])
-    plain = jax.jit(lambda x: oracle.plain(x, options))(
+    exact, _ = oracle.exact({"q": q, "k": k, "v": v}, options, zeros, zeros[..., 0], 1.0 if keep is None else keep)
+    plain = jax.jit(lambda x: oracle.plain(x, options, keep))(
         {"q": q.astype(dtype), "k": k.astype(dtype), "v": v.astype(dtype)}
     )
     assert got[0].dtype == dtype and got[1].dtype == jnp.float32

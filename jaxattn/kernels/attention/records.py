@@ -62,6 +62,13 @@ class Dropout(NamedTuple):
     gain: Any
 
 
+class TokenScales(NamedTuple):
+    """Of FP8 queries and keys: `[examples, heads, padded size]`."""
+
+    q: Any
+    k: Any
+
+
 class Scene(NamedTuple):
     """Everything but q and k that decides the attention weights."""
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from jaxattn.kernels.attention.records import TOKEN_PADDING, Plane, Scene
+from jaxattn.kernels.attention.records import TOKEN_PADDING, Plane, Scene, TokenScales
 from jaxattn.kernels.attention.tiles import LOG2E, Tile, of_example, plane_start
 
 _PADDING = tl.constexpr(TOKEN_PADDING)
@@ -69,6 +69,18 @@ def _tanh(x: tl.tensor, spec: tl.constexpr) -> tl.tensor:
         series = ((((-1382 / 155925 * x2 + 62 / 2835) * x2 - 17 / 315) * x2 + 2 / 15) * x2 - 1 / 3) * x2 * x + x
         y = tl.where(x2 < 0.125, series, 1 - 2 / (tl.exp2(x * (2 * LOG2E)) + 1))
     return y
+
+
+@triton.jit
+def rescaled(
+    qk: tl.tensor, scales: TokenScales, scene: Scene, tile: Tile, block: Block, spec: tl.constexpr
+) -> tl.tensor:
+    """q·k, from the product of their FP8 values."""
+    if scales is not None:
+        head = tile.example * spec.q_heads + block.head
+        qk *= _per_token(scales.k, head // (spec.q_heads // spec.kv_heads), scene.kv_size, block.keys)
+        qk *= _per_token(scales.q, head, scene.q_size, block.queries)
+    return qk
 
 
 @triton.jit

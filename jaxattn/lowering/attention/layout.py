@@ -9,7 +9,17 @@ import jax.numpy as jnp
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.attention.problem import AttentionProblem
 from jaxattn.configs.tiles import cdiv
-from jaxattn.kernels.attention.records import TOKEN_PADDING, Dropout, Operand, Plane, Scene, Schedule, Spec, Tiling
+from jaxattn.kernels.attention.records import (
+    TOKEN_PADDING,
+    Dropout,
+    Operand,
+    Plane,
+    Scene,
+    Schedule,
+    Spec,
+    Tiling,
+    TokenScales,
+)
 from jaxattn.lowering.attention import visits
 from jaxattn.lowering.attention.operands import Operands, Options, setting
 from jaxattn.lowering.batch import example_table, flat, per_example
@@ -19,6 +29,10 @@ L2_BYTES = 24 * 2**20
 """For the operands of the heads that are worked on together."""
 
 _PER_TOKEN = ("first_key", "last_key", "positions", "q_segments", "kv_segments", "dropout_rows", "dropout_columns")
+
+
+def _padded(x: jax.Array) -> jax.Array:
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % TOKEN_PADDING)])
 
 
 @dataclass(frozen=True)
@@ -66,9 +80,25 @@ class Layout:
         value = setting(name, self.operands, self.options)
         if not isinstance(value, jax.Array):
             return value
-        if name in _PER_TOKEN:
-            value = jnp.pad(value, [(0, 0)] * (value.ndim - 1) + [(0, -value.shape[-1] % TOKEN_PADDING)])
-        return per_example(value, self.batch)
+        return per_example(_padded(value) if name in _PER_TOKEN else value, self.batch)
+
+    @property
+    def token_scales(self) -> TokenScales | None:
+        """Of q and k, if they are FP8. Past a length they may be NaN: that of a key is masked, but not a query's."""
+        operands = self.operands
+        if operands.q_scales is None:
+            return None
+
+        def by_head(x: jax.Array, scales: jax.Array, length: Any) -> jax.Array:
+            size, heads = x.shape[-3:-1]
+            scales = jnp.broadcast_to(scales[..., 0].mT.astype(jnp.float32), (*self.batch, heads, size))
+            if length is not None:
+                scales = jnp.where(jnp.arange(size) < length[..., None, None], scales, 0)
+            return _padded(scales)
+
+        return TokenScales(
+            by_head(operands.q, operands.q_scales, operands.q_length), by_head(operands.k, operands.k_scales, None)
+        )
 
     def operand(self, x: jax.Array) -> Operand:
         return Operand(flat(x, self.batch), example_table(x.shape, self.batch))
@@ -79,9 +109,9 @@ class Layout:
         heads, rows, columns = (size if size > 1 else None for size in x.shape[-3:])
         return Plane(*self.operand(x), heads, rows, columns and Stride(columns))
 
-    def output(self, like: jax.Array, splits: int = 1, *, width: int = 0, dtype: Any = None) -> Output:
-        """With the rows and heads of `like`. The parts of a split follow one another, in fp32."""
-        shape = (splits * self.problem.examples, *like.shape[-3:-1], width or like.shape[-1])
+    def output(self, like: Any, splits: int = 1, *, dtype: Any = None) -> Output:
+        """With the last three axes of `like`. The parts of a split follow one another, in fp32."""
+        shape = (splits * self.problem.examples, *like.shape[-3:])
         return Output(shape, jnp.float32 if splits > 1 else dtype or like.dtype)
 
     def schedule(self, tiling: Tiling, splits: int = 1) -> Schedule:

@@ -36,6 +36,10 @@ class Operands(NamedTuple):
     # [Hq, Sq] and [Sk]: odd random words. A weight is kept if their 32-bit product reaches the threshold.
     dropout_rows: Any = None
     dropout_columns: Any = None
+    # [S or 1, H or 1, groups], of those that are FP8
+    q_scales: Any = None
+    k_scales: Any = None
+    v_scales: Any = None
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,10 @@ class Options:
     """For the backward pass: those of `bias`, `sinks` and `scale` whose gradient is asked for."""
     partial: bool = False
     """For the backward pass: whether `out` and `lse` are over more keys than these."""
+    dtype: str | None = None
+    """Of the result, if any operand is FP8."""
+    groups: tuple[int, ...] = (0, 0, 0)
+    """The channels that share a scale in q, k and v; 0 in one that is not FP8."""
 
     @property
     def dropout_threshold(self) -> int:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxattn.configs.tiles import cdiv
+from jaxattn.lowering.attention.fp8 import dequantized
 from jaxattn.lowering.attention.operands import Operands, Options, setting
 
 CHUNK = 256
@@ -14,7 +15,7 @@ NO_KEY = 2**30
 
 def attention(operands: Operands, options: Options) -> tuple[jax.Array, jax.Array]:
     """`out [..., Sq, Hq, Dv]` and `lse [..., Hq, Sq]`."""
-    size = operands.q.shape[-3]
+    operands, size = dequantized(operands, options), operands.q.shape[-3]
     if operands.kv_length is not None:
         real = (jnp.arange(operands.k.shape[-3]) < operands.kv_length[..., None])[..., None, None]
         operands = operands._replace(k=jnp.where(real, operands.k, 0), v=jnp.where(real, operands.v, 0))

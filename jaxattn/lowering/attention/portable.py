@@ -28,7 +28,17 @@ type PortableConfig = PortableAttention | PortableAttentionGrad
 
 
 def forward(layout: Layout, config: PortableAttention, out: Output, lse: Output) -> list[jax.Array]:
-    return _walk(attention_forward, layout, config, config.loop, False, config.splits, out=out, lse=lse)
+    return _walk(
+        attention_forward,
+        layout,
+        config,
+        config.loop,
+        False,
+        config.splits,
+        scales=layout.token_scales,
+        out=out,
+        lse=lse,
+    )
 
 
 def backward(

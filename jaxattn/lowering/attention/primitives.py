@@ -3,16 +3,17 @@
 import math
 from dataclasses import replace
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 
 from jaxattn.configs import attention as rules
 from jaxattn.configs.architectures import Architecture
+from jaxattn.configs.attention.decode import DecodeAttention
 from jaxattn.configs.attention.problem import AttentionProblem
 from jaxattn.configs.selection import Config
-from jaxattn.lowering.attention import plain, visits
+from jaxattn.lowering.attention import fp8, plain, visits
 from jaxattn.lowering.attention.layout import Layout
 from jaxattn.lowering.attention.operands import Gradients, Operands, Residuals
 from jaxattn.lowering.division import Axes
@@ -20,7 +21,7 @@ from jaxattn.lowering.launch import Output
 from jaxattn.lowering.primitive import Call, Op
 
 _TOKENS, _HEADS = Axes((None, "heads")), Axes(("heads",))
-_NAMED = dict.fromkeys(("q", "k", "v"), _TOKENS) | dict.fromkeys(
+_NAMED = dict.fromkeys(("q", "k", "v", "q_scales", "k_scales", "v_scales"), _TOKENS) | dict.fromkeys(
     ("slopes", "sinks", "mask", "bias", "dropout_rows"), _HEADS
 )
 _OPERANDS = Operands._make(_NAMED.get(name, Axes()) for name in Operands._fields)
@@ -31,7 +32,8 @@ def _problem(operands: Operands, batch: tuple[int, ...], call: Call) -> Attentio
     (q_size, q_heads, head_dim), (kv_size, kv_heads, value_dim) = operands.q.shape[-3:], operands.v.shape[-3:]
     traced = (operands.q_length, operands.kv_length, operands.lower, operands.upper)
     return AttentionProblem(
-        *(math.prod(batch), q_size, kv_size, q_heads, kv_heads, head_dim, value_dim, operands.q.dtype.itemsize),
+        *(math.prod(batch), q_size, kv_size, q_heads, kv_heads, head_dim, value_dim),
+        itemsize=fp8.result_dtype(operands, options).itemsize,
         exact=options.exact,
         lower=options.lower,
         upper=options.upper,
@@ -40,6 +42,9 @@ def _problem(operands: Operands, batch: tuple[int, ...], call: Call) -> Attentio
         mask=operands.mask is not None,
         dropout=options.dropout_rate > 0,
         deterministic=options.deterministic,
+        key_group=options.groups[1],
+        value_group=options.groups[2],
+        fp8=fp8.shared_flavour(operands),
     )
 
 
@@ -62,7 +67,9 @@ class _Forward(Op):
 
     def results(self, operands: Operands, call: Call) -> Any:
         batch, (size, heads) = call.batch(operands), operands.q.shape[-3:-1]
-        out = jax.ShapeDtypeStruct((*batch, size, heads, operands.v.shape[-1]), operands.q.dtype)
+        out = jax.ShapeDtypeStruct(
+            (*batch, size, heads, operands.v.shape[-1]), fp8.result_dtype(operands, call.options)
+        )
         return out, jax.ShapeDtypeStruct((*batch, heads, size), jnp.float32)
 
     def problem(self, operands: Operands, call: Call) -> AttentionProblem:
@@ -76,18 +83,34 @@ class _Forward(Op):
         return jax.tree.map(lambda x, like: jnp.broadcast_to(x, like.shape), results, self.results(operands, call))
 
     def kernels(self, operands: Operands, call: Call, config: Any, arch: Architecture) -> Any:
-        problem, splits = self.problem(operands, call), config.splits
-        layout = Layout(operands, call.options, call.batch(operands), problem, arch)
+        problem, results = self.problem(operands, call), self.results(operands, call)
+
+        def layout_with(dequantized: str) -> Layout:
+            return Layout(
+                fp8.dequantized(operands, call.options, dequantized), call.options, call.batch(operands), problem, arch
+            )
+
+        if isinstance(config, DecodeAttention):
+            from jaxattn.lowering.attention import decode
+
+            return _shaped(decode.forward(layout_with("q"), config), results)
+        # With many queries, widening an operand once costs less than widening each block for every tile.
+        layout, splits = layout_with("v" if config.portable and problem.fp8 == arch.fp8 else "qkv"), config.splits
         out, lse = _family(config).forward(
             layout,
             config,
-            layout.output(operands.q, splits, width=problem.value_dim),
+            layout.output(results[0], splits),
             Output((splits * problem.examples, problem.q_heads, problem.q_size), jnp.float32),
         )
         if splits > 1:
             out, lse = plain.merge(*(x.reshape(splits, -1, *x.shape[1:]) for x in (out, lse.mT)))
             lse = lse.mT
-        return _shaped((out, lse), self.results(operands, call))
+        return _shaped((out, lse), results)
+
+    def _refuse_derivative(self, *arguments: Any, call: Call) -> NoReturn:
+        if call.options.dtype:
+            raise TypeError("attention on Quantized operands has no gradient; pass x.dequantize(dtype) in their place")
+        super()._refuse_derivative(*arguments, call=call)
 
 
 class _Backward(Op):

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
+from jaxattn.configs.attention.decode import DecodeAttention
 from jaxattn.configs.attention.hopper import HopperAttention, HopperAttentionGrad
 from jaxattn.configs.attention.portable import PortableAttention, PortableAttentionGrad
 from jaxattn.lowering import partition
-from jaxattn.lowering.attention import plain, primitives
+from jaxattn.lowering.attention import fp8, plain, primitives
 from jaxattn.lowering.attention.operands import Gradients, Operands, Options, Residuals
 from jaxattn.lowering.primitive import Op, sum_to, vary_together
 from jaxattn.ops.arguments import Implementation, check_config, check_implementation
@@ -21,11 +22,14 @@ from jaxattn.ops.derivatives import reverse_only
 ATTENTION_CHECKPOINT_NAMES = ("jaxattn_attention_out", "jaxattn_attention_lse")
 """Give these to `jax.checkpoint_policies.save_only_these_names`, and the forward kernel is not run a second time."""
 
-type ForwardConfig = PortableAttention | HopperAttention
+type ForwardConfig = PortableAttention | HopperAttention | DecodeAttention
 type BackwardConfig = PortableAttentionGrad | HopperAttentionGrad
 type AttentionConfig = ForwardConfig | BackwardConfig | tuple[ForwardConfig | None, BackwardConfig | None] | None
 
-_FORWARD, _BACKWARD = (PortableAttention, HopperAttention), (PortableAttentionGrad, HopperAttentionGrad)
+_FORWARD, _BACKWARD = (
+    (PortableAttention, HopperAttention, DecodeAttention),
+    (PortableAttentionGrad, HopperAttentionGrad),
+)
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ class Request:
         repeat = partition.outnumbered(operands.k, operands.q, -2)
 
         def function(operands: Operands) -> tuple[jax.Array, jax.Array]:
+            operands = fp8.dequantized(operands, self.options)
             if repeat:
                 heads = jnp.arange(q_heads) // (q_heads // kv_heads)
                 k, v = (x.astype(jnp.float32).take(heads, -2, mode="clip").astype(x.dtype) for x in operands[1:3])
@@ -100,6 +105,10 @@ def attend(
     request = Request.checked(options, implementation, config)
     if implementation == "xla":
         out, lse = named(*request.plain(operands))
+    elif options.dtype:
+        if request.backward_config is not None:
+            raise ValueError("config: attention on Quantized operands has no backward pass to configure")
+        out, lse = named(*request.forward(vary_together(operands)))
     else:
         operands = vary_together(operands)
         request.check_backward(operands)

@@ -5,6 +5,7 @@ from typing import Any
 
 from jax.typing import ArrayLike
 
+from jaxattn.lowering.quantized import Quantized
 from jaxattn.ops.arguments import Implementation, flag
 from jaxattn.ops.attention import options as check
 from jaxattn.ops.attention.core import AttentionConfig, attend
@@ -13,9 +14,9 @@ type Window = tuple[ArrayLike | None, ArrayLike | None] | None
 
 
 def flash_attention(
-    q: ArrayLike,
-    k: ArrayLike,
-    v: ArrayLike,
+    q: ArrayLike | Quantized,
+    k: ArrayLike | Quantized,
+    v: ArrayLike | Quantized,
     *,
     causal: bool = False,
     scale: ArrayLike | None = None,
@@ -41,7 +42,8 @@ def flash_attention(
     Query `i` stands at `p = i + q_offset` among the keys. A query that sees no key gives zeros.
 
     Args:
-        q: `[..., Sq, Hq, D]`, in float16, bfloat16 or float32.
+        q: `[..., Sq, Hq, D]`, in float16, bfloat16 or float32. Any of `q`, `k` and `v` may be `Quantized`, and then
+            there is no gradient. If all are, the result is bfloat16.
         k: `[..., Sk, Hkv, D]`. Query head `h` reads KV head `h // (Hq // Hkv)`.
         v: `[..., Sk, Hkv, Dv]`.
         causal: Hides the keys after `p`.

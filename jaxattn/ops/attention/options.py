@@ -10,7 +10,8 @@ import numpy as np
 from jaxattn.configs.attention.problem import MAX_LENGTH
 from jaxattn.lowering.attention.operands import Operands, Options
 from jaxattn.lowering.primitive import varying_axes
-from jaxattn.ops.arguments import KERNEL_DTYPES, array, flag, float_operands, is_number, needs_true_fp32, static_number
+from jaxattn.ops import caches
+from jaxattn.ops.arguments import KERNEL_DTYPES, array, flag, is_number, needs_true_fp32, static_number
 
 FAR = 2**30 - 1
 """Offsets and window sizes are clamped to this, so that no sum of them overflows."""
@@ -22,6 +23,9 @@ class Shapes:
     q_size: int
     kv_size: int
     q_heads: int
+    dtype: str | None = None
+    groups: tuple[int, ...] = (0, 0, 0)
+    """These two are for `Options`."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class SharedKey:
 
 
 def main_operands(q: Any, k: Any, v: Any) -> tuple[Operands, Shapes]:
-    q, k, v = float_operands(q=q, k=k, v=v)
+    (q, k, v), dtype = caches.stored(q=q, k=k, v=v)
     if q.ndim < 3:
         raise ValueError(f"q must have shape [..., Sq, Hq, D], got {q.shape}")
     batch = q.shape[:-3]
@@ -49,13 +53,15 @@ def main_operands(q: Any, k: Any, v: Any) -> tuple[Operands, Shapes]:
             raise ValueError(f"{name} must have a head dim of at least 1, got shape {x.shape}")
         if x.shape[-3] > MAX_LENGTH:
             raise ValueError(f"{name} may have up to {MAX_LENGTH} tokens a sequence, got {x.shape[-3]}")
-    for name, x in (("q", q), ("k", k), ("v", v)):
+    rows, scales, groups = zip(*map(caches.by_token, (q, k, v)), strict=True)
+    for name, x in zip("qkv", rows, strict=True):
         if (sharding := jax.typeof(x).sharding).shard_shape(x.shape)[-3] != x.shape[-3]:
             raise ValueError(
                 f"{name} is sharded along its sequence, as {sharding.spec}: call jaxattn.ring_attention inside "
                 "shard_map, or jax.reshard it over batch and heads"
             )
-    return Operands(q, k, v), Shapes(batch, q.shape[-3], k.shape[-3], q.shape[-2])
+    operands = Operands(*rows)._replace(q_scales=scales[0], k_scales=scales[1], v_scales=scales[2])
+    return operands, Shapes(batch, q.shape[-3], k.shape[-3], q.shape[-2], dtype.name if any(groups) else None, groups)
 
 
 def with_score_options(
@@ -93,7 +99,9 @@ def with_score_options(
         scale=static_scale,
         softcap=softcap,
         dropout_rate=dropout_rate,
-        exact=needs_true_fp32(operands.q.dtype),
+        exact=needs_true_fp32(jnp.dtype(shapes.dtype or operands.q.dtype)),
+        dtype=shapes.dtype,
+        groups=shapes.groups,
         deterministic=flag("deterministic_grad", deterministic_grad),
     )
 

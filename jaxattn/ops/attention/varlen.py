@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxattn.lowering.quantized import Quantized
 from jaxattn.ops.arguments import Implementation, flag
 from jaxattn.ops.attention import options as check
 from jaxattn.ops.attention.core import AttentionConfig, attend
@@ -12,9 +13,9 @@ from jaxattn.ops.attention.dense import Window
 
 
 def flash_attention_varlen(
-    q: ArrayLike,
-    k: ArrayLike,
-    v: ArrayLike,
+    q: ArrayLike | Quantized,
+    k: ArrayLike | Quantized,
+    v: ArrayLike | Quantized,
     cu_seqlens_q: ArrayLike,
     cu_seqlens_k: ArrayLike,
     *,
@@ -36,8 +37,8 @@ def flash_attention_varlen(
     Sequence `b` has the queries from `cu_seqlens_q[b]` up to `cu_seqlens_q[b + 1]`, and likewise its keys; its last
     query meets its last key. Tokens past the last entry give zeros, and have no effect.
     """
-    if jnp.ndim(q) != 3:
-        raise ValueError(f"q must have shape [T, Hq, D], got {jnp.shape(q)}")
+    if len(shape := q.shape if isinstance(q, Quantized) else jnp.shape(q)) != 3:
+        raise ValueError(f"q must have shape [T, Hq, D], got {shape}")
     operands, shapes = check.main_operands(q, k, v)
     operands, options = check.with_score_options(
         *(operands, shapes),

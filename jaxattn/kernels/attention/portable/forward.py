@@ -5,27 +5,27 @@ import triton.language as tl
 
 from jaxattn.kernels.attention.portable.order import at_edge, first_place, next_start, partner, turns
 from jaxattn.kernels.attention.portable.rows import head_start, load_rows, operand_start, padded, store_rows
-from jaxattn.kernels.attention.records import Operand, Scene, Schedule
-from jaxattn.kernels.attention.scores import block_of, dropped, hide, load_bias, scores
+from jaxattn.kernels.attention.records import Operand, Scene, Schedule, TokenScales
+from jaxattn.kernels.attention.scores import block_of, dropped, hide, load_bias, rescaled, scores
 from jaxattn.kernels.attention.softmax import advance, conclude, within_length
 from jaxattn.kernels.attention.tiles import locate, steps
 
 
 @triton.jit
 def attention_forward(
-    q: Operand, k: Operand, v: Operand, scene: Scene, schedule: Schedule, out: tl.tensor, lse: tl.tensor,
-    spec: tl.constexpr, tiling: tl.constexpr,
+    q: Operand, k: Operand, v: Operand, scene: Scene, schedule: Schedule, scales: TokenScales, out: tl.tensor,
+    lse: tl.tensor, spec: tl.constexpr, tiling: tl.constexpr,
 ) -> None:  # fmt: skip
     place = first_place(schedule, tiling)
     for _ in tl.range(turns(place, schedule, tiling), disable_licm=True):
-        _attend(place, q, k, v, scene, schedule, out, lse, spec, tiling)
+        _attend(place, q, k, v, scene, schedule, scales, out, lse, spec, tiling)
         place = partner(place, schedule)
 
 
 @triton.jit
 def _attend(
-    place: tl.tuple, q: Operand, k: Operand, v: Operand, scene: Scene, schedule: Schedule, out: tl.tensor,
-    lse: tl.tensor, spec: tl.constexpr, tiling: tl.constexpr,
+    place: tl.tuple, q: Operand, k: Operand, v: Operand, scene: Scene, schedule: Schedule, scales: TokenScales,
+    out: tl.tensor, lse: tl.tensor, spec: tl.constexpr, tiling: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, walk = locate(place, scene, schedule, spec, tiling)
     kv_head = tile.head // (spec.q_heads // spec.kv_heads)
@@ -45,7 +45,7 @@ def _attend(
             length = tile.other_length if at_edge(phase, tiling) else None
             block = block_of(tile.head, rows, start, tl.arange(0, tiling.step), tiling)
             keys = load_rows(k_start, start, length, tiling.step, spec.kv_heads, spec.head_dim)
-            qk = tl.dot(queries, keys.T, input_precision=spec.precision)
+            qk = rescaled(tl.dot(queries, keys.T, input_precision=spec.precision), scales, scene, tile, block, spec)
             s, _slope = scores(qk, load_bias(scene, tile, block), scene, tile, block, spec)
             if at_edge(phase, tiling):
                 s = hide(s, scene, tile, block, tiling)
