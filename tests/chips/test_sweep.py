@@ -6,6 +6,7 @@ CI takes a sample. `make sweep` sets SWEEP=all.
 import functools
 import inspect
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -114,6 +115,20 @@ def test_the_sweep_finds_spills_and_narrow_loads():
     greedy = replace(kernel.job.call, config=PortableGemm(128, 128, 16, 4, 1, waves_per_eu=8))
     found = " ".join(faults(replace(kernel, job=replace(kernel.job, call=greedy))))
     assert "loads its operands [2] bytes" in found and "spills" in found
+
+
+@pytest.mark.lowering("rocm")
+@pytest.mark.parametrize("arch", [*INSTINCT, "gfx1201"])
+def test_each_chips_own_fp8_is_converted_and_multiplied_in_hardware(arch):
+    def product(x):
+        x = jaxattn.quantize(x, (128,))
+        return jaxattn.gemm(x, x, transpose_b=True)
+
+    records = jaxattn.explain(product, jax.ShapeDtypeStruct((64, 128), "bfloat16"), arch=arch)
+    convert, multiply = (gpu.compile_launch(record.launch).asm["amdgcn"] for record in records)
+    assert re.search(r"v_cvt_\w*pk\w*_fp8_f32", convert) or arch == "gfx1201"  # There Triton rounds in software.
+    instructions = set(re.findall(r"v_(?:mfma|wmma)_\w+", multiply))
+    assert instructions and all(re.search("fp8|f8f6f4", name) for name in instructions)
 
 
 @functools.cache
