@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxattn.configs.attention.problem import MAX_LENGTH
 from jaxattn.lowering.attention.operands import Operands, Options
+from jaxattn.lowering.partition import local_shape
 from jaxattn.lowering.primitive import varying_axes
 from jaxattn.ops import caches
 from jaxattn.ops.arguments import KERNEL_DTYPES, array, flag, is_number, needs_true_fp32, static_number
@@ -55,9 +56,9 @@ def main_operands(q: Any, k: Any, v: Any) -> tuple[Operands, Shapes]:
             raise ValueError(f"{name} may have up to {MAX_LENGTH} tokens a sequence, got {x.shape[-3]}")
     rows, scales, groups = zip(*map(caches.by_token, (q, k, v)), strict=True)
     for name, x in zip("qkv", rows, strict=True):
-        if (sharding := jax.typeof(x).sharding).shard_shape(x.shape)[-3] != x.shape[-3]:
+        if local_shape(x)[-3] != x.shape[-3]:
             raise ValueError(
-                f"{name} is sharded along its sequence, as {sharding.spec}: call jaxattn.ring_attention inside "
+                f"{name} is sharded along its sequence, as {jax.typeof(x)}: call jaxattn.ring_attention inside "
                 "shard_map, or jax.reshard it over batch and heads"
             )
     operands = Operands(*rows)._replace(q_scales=scales[0], k_scales=scales[1], v_scales=scales[2])
