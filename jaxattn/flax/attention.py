@@ -47,7 +47,8 @@ class Attention(nnx.Module):
         cache_shape: `(batch, max_length)`, to make the cache now and not with `init_cache`.
         cache_dtype: The layer's own by default, or an FP8 type.
         page_size: Tokens in a page of the cache.
-        cache_metadata: For the pages, `[P, page_size, num_kv_heads, D]`, as `kernel_metadata` is for a kernel.
+        sinks_metadata: For `sinks`, `[num_heads]`, as `kernel_metadata` is for a kernel.
+        cache_metadata: Likewise for the pages, `[P, page_size, num_kv_heads, D]`.
         deterministic_grad: As in `flash_attention`.
         implementation: For every op in the layer.
     """
@@ -88,6 +89,7 @@ class Attention(nnx.Module):
         out_kernel_metadata: Mapping[str, Any] = _NONE,
         bias_metadata: Mapping[str, Any] = _NONE,
         out_bias_metadata: Mapping[str, Any] = _NONE,
+        sinks_metadata: Mapping[str, Any] = _NONE,
         cache_metadata: Mapping[str, Any] = _NONE,
         deterministic_grad: bool = False,
         implementation: arguments.Implementation = None,
@@ -141,7 +143,7 @@ class Attention(nnx.Module):
         self.query_scale, self.key_scale = (
             nnx.data(nnx.Param(jnp.ones(self.head_dim, param_dtype)) if qk_norm else None) for _ in range(2)
         )
-        self.sinks = nnx.data(nnx.Param(jnp.zeros(num_heads, param_dtype)) if use_sinks else None)
+        self.sinks = nnx.data(nnx.Param(jnp.zeros(num_heads, param_dtype), **sinks_metadata) if use_sinks else None)
         self.rngs = nnx.data(rngs.dropout.fork() if keep_rngs and dropout_rate else None)
 
         self.cache_dtype, self.page_size = cache_dtype, _size("page_size", page_size)
