@@ -12,13 +12,13 @@ from flax import nnx
 from flax.typing import Initializer, PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxattn.flax import rotary
+from jaxattn.flax.arguments import matmul_precision, size
 from jaxattn.flax.cache import PagedCache
 from jaxattn.flax.linear import Projection
-from jaxattn.flax.precision import matmul_precision
 from jaxattn.ops import arguments
 from jaxattn.ops.attention import options as check
 from jaxattn.ops.attention.dense import flash_attention
-from jaxattn.ops.attention.paged import paged_attention
 from jaxattn.ops.rope import DEFAULT_EPS, qk_norm_rope_quant
 
 _NONE: Mapping[str, Any] = MappingProxyType({})
@@ -96,10 +96,10 @@ class Attention(nnx.Module):
         rngs: nnx.Rngs,
         keep_rngs: bool = True,
     ) -> None:
-        self.num_heads, self.in_features = _size("num_heads", num_heads), _size("in_features", in_features)
-        self.qkv_features = _size("qkv_features", qkv_features, default=in_features)
-        self.out_features = _size("out_features", out_features, default=in_features)
-        self.num_kv_heads = _size("num_kv_heads", num_kv_heads, default=num_heads)
+        self.num_heads, self.in_features = size("num_heads", num_heads), size("in_features", in_features)
+        self.qkv_features = size("qkv_features", qkv_features, default=in_features)
+        self.out_features = size("out_features", out_features, default=in_features)
+        self.num_kv_heads = size("num_kv_heads", num_kv_heads, default=num_heads)
         if self.qkv_features % num_heads:
             raise ValueError(f"qkv_features must be a multiple of num_heads, {num_heads}, got {self.qkv_features}")
         if num_heads % self.num_kv_heads:
@@ -113,7 +113,7 @@ class Attention(nnx.Module):
         arguments.check_implementation(implementation, None)
 
         self.causal, self.scale, self.window, self.softcap = causal, scale, window and tuple(window), softcap
-        self.frequencies = () if rope is None else _frequencies(rope, rope_dim, self.head_dim)
+        self.frequencies = () if rope is None else rotary.frequencies(rope, rope_dim, self.head_dim)
         self.rope_interleaved, self.norm_eps = rope_interleaved, norm_eps
         self.dropout_rate, self.deterministic, self.decode = dropout_rate, deterministic, decode
         self.dtype, self.param_dtype, self.precision = dtype, param_dtype, precision
@@ -146,7 +146,7 @@ class Attention(nnx.Module):
         self.sinks = nnx.data(nnx.Param(jnp.zeros(num_heads, param_dtype), **sinks_metadata) if use_sinks else None)
         self.rngs = nnx.data(rngs.dropout.fork() if keep_rngs and dropout_rate else None)
 
-        self.cache_dtype, self.page_size = cache_dtype, _size("page_size", page_size)
+        self.cache_dtype, self.page_size = cache_dtype, size("page_size", page_size)
         self.cache_metadata = tuple(cache_metadata.items())
         self.cache: PagedCache | None = nnx.data(None)
         if cache_shape is not None:
@@ -156,7 +156,7 @@ class Attention(nnx.Module):
         """Makes an empty cache for inputs `[batch, max_length, in_features]`. `dtype` overrides `cache_dtype`."""
         if len(input_shape) != 3:
             raise ValueError(f"the cache is for inputs [batch, max_length, in_features], got {tuple(input_shape)}")
-        sizes = _size("the cache's batch", input_shape[0]), _size("the cache's max_length", input_shape[1])
+        sizes = size("the cache's batch", input_shape[0]), size("the cache's max_length", input_shape[1])
         dtype = next(each for each in (dtype, self.cache_dtype, self.dtype, self.param_dtype) if each is not None)
         shape = (*sizes, self.num_kv_heads, self.head_dim)
         self.cache = PagedCache(shape, dtype, self.page_size, dict(self.cache_metadata))
@@ -212,7 +212,7 @@ class Attention(nnx.Module):
         options |= {"sinks": _value(self.sinks), "implementation": self.implementation}
         with matmul_precision(self.precision):
             if cache is not None:
-                out = _cached_attention(cache, q, k, v, lengths, options)
+                out = cache.attend(q, k, v, lengths, **options)
             else:
                 if dropping:
                     options |= {"dropout_rate": self.dropout_rate, "dropout_key": self._dropout_key(rngs)}
@@ -251,7 +251,7 @@ class Attention(nnx.Module):
     def _normalised_and_turned(self, q: jax.Array, k: jax.Array, positions: Any) -> tuple[jax.Array, jax.Array]:
         if not self.frequencies and self.query_scale is None:
             return q, k
-        fused: Any = functools.partial(
+        fused = functools.partial(
             qk_norm_rope_quant,
             norm=self.query_scale is not None,
             q_weight=_value(self.query_scale),
@@ -260,54 +260,7 @@ class Attention(nnx.Module):
             interleaved=self.rope_interleaved,
             implementation=self.implementation,
         )
-        # The tables have a row for each token and not for each position, so no position is too large.
-        if positions is None:
-            positions = jnp.arange(q.shape[-3])
-        else:
-            positions = arguments.array("positions", positions, "integer")
-            if positions.shape not in (q.shape[:-2], q.shape[-3:-2]):
-                raise ValueError(f"positions must have shape {q.shape[:-2]} or {q.shape[-3:-2]}, got {positions.shape}")
-        if positions.ndim > 1:
-            positions += jnp.zeros_like(q.sum((-2, -1)), positions.dtype)  # `vmap` needs them sharded alike.
-            for _ in positions.shape[:-1]:
-                fused = jax.vmap(fused)
-        angles = positions[..., None] * np.array(self.frequencies or (0,), np.float32)
-        return fused(q, k, jnp.cos(angles), jnp.sin(angles))
-
-
-def _cached_attention(
-    cache: PagedCache, q: jax.Array, k: jax.Array, v: jax.Array, lengths: Any, options: dict[str, Any]
-) -> jax.Array:
-    dtype = q.dtype
-    if cache.keys.scales is None:
-        q, k, v = (x.astype(cache.keys.values.dtype) for x in (q, k, v))
-    if lengths is not None:
-        lengths = check.clamp(check.integers("lengths", lengths, q.shape[:1]), 0, q.shape[1])
-    pages = cache.append(k, v, q.shape[1] if lengths is None else lengths, options["implementation"])
-    out = paged_attention(q, *pages, cache.block_table[...], cache.lengths[...], q_lengths=lengths, **options)
-    return jnp.where((cache.lengths[...] > cache.max_length)[:, None, None, None], jnp.nan, out.astype(dtype))
-
-
-def _frequencies(rope: Any, rope_dim: int | None, head_dim: int) -> tuple[float, ...]:
-    given = np.asarray(rope, np.float64)
-    if given.ndim:
-        if rope_dim is not None:
-            raise ValueError("rope_dim goes with a base: frequencies turn two channels each")
-        if given.ndim > 1 or not 0 < given.size <= head_dim // 2 or not np.isfinite(given).all():
-            raise ValueError(f"rope must hold 1 to {head_dim // 2} finite frequencies, got shape {given.shape}")
-        return tuple(given.tolist())
-    if isinstance(rope, bool) or not 0 < given < np.inf:
-        raise ValueError(f"rope must be a positive base such as 10000, a list of frequencies or None, got {rope!r}")
-    if (turned := _size("rope_dim", rope_dim, default=head_dim)) % 2 or turned > head_dim:
-        raise ValueError(f"rope_dim must be even and at most the head dim, {head_dim}, got {turned}")
-    return tuple((given ** (-np.arange(0, turned, 2) / turned)).tolist())
-
-
-def _size(name: str, value: Any, default: int | None = None) -> int:
-    value = default if value is None else value
-    if not isinstance(value, int | np.integer) or value < 1:
-        raise ValueError(f"{name} must be a positive integer, got {value!r}")
-    return int(value)
+        return rotary.turn(fused, q, k, positions, self.frequencies)
 
 
 def _value(parameter: Any) -> jax.Array | None:

@@ -11,6 +11,8 @@ from jax.typing import DTypeLike
 from jaxattn.configs.tiles import cdiv
 from jaxattn.lowering.quantized import FP8_DTYPES, Quantized
 from jaxattn.ops.arguments import KERNEL_DTYPES, Implementation
+from jaxattn.ops.attention.options import clamp, integers
+from jaxattn.ops.attention.paged import paged_attention
 from jaxattn.ops.pages import write_pages
 from jaxattn.ops.quantize import one_of
 
@@ -53,11 +55,25 @@ class PagedCache(nnx.Module):
         """Of each sequence's next `count` tokens."""
         return self.lengths[...][:, None] + jnp.arange(count, dtype=jnp.int32)
 
-    def append(self, k: jax.Array, v: jax.Array, counts: Any, implementation: Implementation) -> tuple[Any, Any]:
-        """Stores the first `counts` tokens of each sequence, as far as they fit, and returns all the pages."""
-        positions, page_size = self.positions(k.shape[1]), self.keys.values.shape[1]
-        self.lengths.set_value(self.lengths[...] + counts)
-        stored = positions < jnp.minimum(self.lengths[...], self.max_length)[:, None]
+    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, counts: Any, **options: Any) -> jax.Array:
+        """Stores the first `counts` tokens of each sequence, and runs `paged_attention` with `options`."""
+        dtype, count = q.dtype, q.shape[1]
+        if self.keys.scales is None:
+            q, k, v = (x.astype(self.keys.values.dtype) for x in (q, k, v))
+        if counts is not None:
+            counts = clamp(integers("lengths", counts, q.shape[:1]), 0, count)
+        lengths = self.lengths[...] + (count if counts is None else counts)
+        slots = self._slots(self.positions(count), lengths)
+        self.lengths.set_value(lengths)
+        keys, values = (
+            pages.write(x, slots, options["implementation"]) for pages, x in ((self.keys, k), (self.values, v))
+        )
+        out = paged_attention(q, keys, values, self.block_table[...], lengths, q_lengths=counts, **options)
+        return jnp.where((lengths > self.max_length)[:, None, None, None], jnp.nan, out.astype(dtype))
+
+    def _slots(self, positions: jax.Array, lengths: jax.Array) -> jax.Array:
+        """-1 for padding, and for what does not fit."""
+        page_size = self.keys.values.shape[1]
         pages = jnp.take_along_axis(self.block_table[...], positions // page_size, 1, mode="clip")
-        slots = jnp.where(stored, pages * page_size + positions % page_size, -1)
-        return self.keys.write(k, slots, implementation), self.values.write(v, slots, implementation)
+        stored = positions < jnp.minimum(lengths, self.max_length)[:, None]
+        return jnp.where(stored, pages * page_size + positions % page_size, -1)

@@ -8,7 +8,7 @@ from flax.nnx.nn import dtypes
 from flax.typing import PrecisionLike, PromoteDtypeFn
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxattn.flax.precision import matmul_precision
+from jaxattn.flax.arguments import matmul_precision
 from jaxattn.ops.arguments import Implementation, flag
 from jaxattn.ops.attention.core import AttentionConfig
 from jaxattn.ops.attention.dense import flash_attention

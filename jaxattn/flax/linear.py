@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxattn.configs.gemm.hopper import HopperGemm
 from jaxattn.configs.gemm.portable import PortableGemm
-from jaxattn.flax.precision import matmul_precision
+from jaxattn.flax.arguments import matmul_precision
 from jaxattn.ops.arguments import Implementation, check_implementation
 from jaxattn.ops.gemm import Activation, gemm
 

@@ -11,6 +11,8 @@ from tests.accuracy import assert_accurate
 from tests.attention import oracle
 
 X = np.random.default_rng(0).normal(size=(2, 12, 24)).astype(np.float32)
+SEGMENTS = np.array([[0] * 5 + [1] * 7, [2] * 9 + [1] * 3])
+POSITIONS = np.random.default_rng(0).integers(0, 100, (2, 12))
 EVERYTHING = {"qk_norm": True, "norm_eps": 0.5, "use_sinks": True, "softcap": 3.0, "window": (6, 0), "scale": 0.6}
 
 

@@ -9,10 +9,8 @@ from flax import nnx
 
 import jaxattn
 from jaxattn.flax import Attention, Linear
-from tests.flax.layers import EVERYTHING, X, assert_as_expected, expected, make, parameters
+from tests.flax.layers import EVERYTHING, POSITIONS, SEGMENTS, X, assert_as_expected, expected, make, parameters
 
-SEGMENTS = np.array([[0] * 5 + [1] * 7, [2] * 9 + [1] * 3])
-POSITIONS = np.random.default_rng(0).integers(0, 100, (2, 12))
 LENGTHS = np.array([12, 7])
 
 
@@ -63,7 +61,7 @@ def in_fp8(x):
     return (x / scale).astype(jaxattn.fp8_dtype()).astype(np.float64) * scale
 
 
-@pytest.mark.parametrize(("cache", "implementation"), [("bfloat16", None), ("fp8", None)])
+@pytest.mark.parametrize(("cache", "implementation"), [("bfloat16", None), ("fp8", "triton")])
 def test_a_ragged_prefill_and_eight_steps_equal_one_causal_pass(cache, implementation):
     layer = make(dtype=jnp.bfloat16, page_size=5, implementation=implementation, **EVERYTHING)
     layer.init_cache(X.shape, jaxattn.fp8_dtype() if cache == "fp8" else None)

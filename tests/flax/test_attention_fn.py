@@ -31,12 +31,14 @@ def init(key, shape, dtype):
 
 def nnx_layer(function, dtype=None, **options):
     options = {"num_kv_heads": 2, "decode": False, "kernel_init": init, "rngs": nnx.Rngs(0), **options}
+    # With a rate, Flax uses its own einsums and not jax.nn, which on jax 0.11 has no float16 on a CPU.
+    options |= {"dropout_rate": 0.5, "deterministic": True}
     return nnx.MultiHeadAttention(4, 16, attention_fn=function, dtype=dtype, **options)
 
 
 def test_nnx_with_gqa_padding_and_a_top_left_diagonal():
     def run(function, dtype):
-        layer = nnx_layer(function, dtype, dropout_rate=0.5, deterministic=True)
+        layer = nnx_layer(function, dtype)
         mask = nnx.make_attention_mask(np.ones((2, 6)), VALID)  # Three rows see nothing below the diagonal.
         out, pull = jax.vjp(lambda x: layer(x[:, :6], x, mask=mask, is_causal=True), X)
         return out, pull(X[:, 2:].astype(dtype))

@@ -1,13 +1,14 @@
-"""Flax's `precision` argument, as the setting that the ops follow."""
+"""Arguments that the layers share."""
 
 import contextlib
 from typing import Any
 
 import jax
+import numpy as np
 
 
 def matmul_precision(precision: Any) -> contextlib.AbstractContextManager[object]:
-    """The ops know two levels: true fp32, and a default that is as accurate as `Precision.HIGH`."""
+    """Flax's `precision`, as the setting that the ops follow."""
     if precision is None:
         return contextlib.nullcontext()
     try:
@@ -19,3 +20,10 @@ def matmul_precision(precision: Any) -> contextlib.AbstractContextManager[object
     if jax.lax.Precision.HIGHEST in levels:
         return jax.default_matmul_precision("highest")
     return jax.default_matmul_precision("high" if jax.lax.Precision.HIGH in levels else "default")
+
+
+def size(name: str, value: Any, default: int | None = None) -> int:
+    value = default if value is None else value
+    if not isinstance(value, int | np.integer) or value < 1:
+        raise ValueError(f"{name} must be a positive integer, got {value!r}")
+    return int(value)
