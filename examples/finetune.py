@@ -1,20 +1,18 @@
 """Fine-tunes SmolLM2 on documents that are packed end to end, each of which sees only itself."""
 
-import functools
 import itertools
 import pydoc_data.topics
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import charset_normalizer
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import typer
 
-from llama import Llama
+from llama import train_step
 from pretrained import SMOLLM2, Checkpoint, compute_dtype
 
 
@@ -24,14 +22,6 @@ def pack(documents: Iterable[list[int]], batch: int, length: int) -> tuple[np.nd
     padded = np.pad(pairs, [(0, 0), (0, -pairs.shape[1] % (batch * length))], constant_values=-1)
     tokens, segment_ids = padded.astype(np.int32).reshape(2, -1, batch, length)
     return tokens.clip(0), segment_ids
-
-
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def train_step(optimizer: Any, state: tuple[Llama, Any], tokens: Any, segment_ids: Any) -> tuple[Any, jax.Array]:
-    model, moments = state
-    loss, gradients = jax.value_and_grad(Llama.loss)(model, tokens, segment_ids)
-    updates, moments = optimizer.update(gradients, moments, model)
-    return (optax.apply_updates(model, updates), moments), loss
 
 
 def read(path: Path) -> str:

@@ -1,5 +1,6 @@
-"""A Llama-style decoder, such as SmolLM2, on jaxattn's layers."""
+"""A Llama-style decoder, such as SmolLM2, on jaxattn's layers, and its training step."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,3 +99,11 @@ class Llama(nnx.Module):
         """Caches the first `lengths` of `tokens`, and returns the logits of what comes next: `[batch, vocab]`."""
         hidden = self(tokens, lengths=lengths, decode=True)
         return self.logits(hidden[:, -1] if lengths is None else hidden[jnp.arange(len(tokens)), lengths - 1])
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def train_step(optimizer: Any, state: tuple[Llama, Any], tokens: Any, segment_ids: Any) -> tuple[Any, jax.Array]:
+    model, moments = state
+    loss, gradients = jax.value_and_grad(Llama.loss)(model, tokens, segment_ids)
+    updates, moments = optimizer.update(gradients, moments, model)
+    return (optax.apply_updates(model, updates), moments), loss

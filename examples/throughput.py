@@ -16,8 +16,7 @@ from flax import nnx
 from rich.console import Console
 from rich.table import Table
 
-from finetune import train_step
-from llama import JAXATTN, Config, Layers, Llama
+from llama import JAXATTN, Config, Layers, Llama, train_step
 from plain_layers import plain_layers
 
 RUNS = 9
