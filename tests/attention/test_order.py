@@ -23,8 +23,8 @@ def configs(splits=1):
 @pytest.mark.parametrize(
     ("call", "splits"),
     [
-        # Five query tiles and six key tiles; 9 heads, which 8 chiplets do not divide.
-        (case(1, 150, 170, heads=(9, 3), dims=(16, 16), causal=True, window=(100, 0)), 1),
+        # Five query tiles and six key tiles; 9 programs, which 8 chiplets do not divide.
+        (case(1, 150, 170, heads=(3, 1), dims=(16, 16), causal=True, window=(100, 0)), 1),
         (case(1, 150, heads=(2, 1), dims=(16, 16), cu_seqlens=(ints(0, 100, 101, 140),) * 2, causal=True), 1),
         (case(2, 70, heads=(2, 2), dims=(16, 16), mask=normal(2, 2, 70, 70) > -1, causal=True, sinks=normal(2)), 2),
     ],

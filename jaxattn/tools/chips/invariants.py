@@ -26,8 +26,9 @@ def _integers(seed: int, *shape: int, dtype: Any = jnp.bfloat16) -> np.ndarray:
 
 
 def _constant_v() -> Pair:
-    q, k, v = _integers(0, 1, 150, 2, 64), _integers(1, 1, 150, 1, 64), np.full((1, 150, 1, 64), 1.5, jnp.bfloat16)
-    return _kernels(flash_attention, q, k, v, causal=True, scale=2.0**-6), np.full(q.shape, 1.5)
+    """Just above 1, a step of bf16 is wide enough that no rounding of the weights can cross it."""
+    q, k, constant = _integers(0, 1, 150, 2, 64), _integers(1, 1, 150, 1, 64), 1 + 2**-7
+    return _kernels(flash_attention, q, k, np.full_like(k, constant), causal=True), np.full(q.shape, constant)
 
 
 def _zero_q() -> Pair:
