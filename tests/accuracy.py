@@ -1,5 +1,6 @@
 """The error rule: at most twice the error of plain JAX in the same dtype, plus one rounding step."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -20,3 +21,12 @@ def assert_accurate(name, got, plain, exact, *, dtype=None, terms=0.0, cancelled
     rounding = max(step * np.abs(exact).max(initial=terms), np.finfo(np.float32).eps * cancelled)
     limit = 2 * plain_error + rounding
     assert error <= limit, f"{name}: error {error:.3g} is over {limit:.3g}; plain JAX has {plain_error:.3g}"
+
+
+def assert_same(got, expected):
+    """The two differ only in the order of their fp32 sums."""
+    for x, y in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
+        assert x.shape == y.shape
+        x, y = np.asarray(x, np.float64), np.asarray(y, np.float64)
+        size = np.abs(y[np.isfinite(y)]).max(initial=0)
+        np.testing.assert_allclose(x, y, rtol=0, atol=32 * np.finfo(np.float32).eps * size)

@@ -10,6 +10,7 @@ from jax.test_util import check_grads
 
 import jaxattn
 from jaxattn import flash_attention
+from tests.accuracy import assert_same
 from tests.attention.cases import KEY, ints, normal
 
 both = pytest.mark.parametrize("implementation", [None, "triton"])
@@ -24,13 +25,6 @@ def true_float32():
 
 def loss(q, k, v, bias=None, *, implementation):
     return jnp.sin(flash_attention(q, k, v, causal=True, bias=bias, implementation=implementation)).sum()
-
-
-def assert_same(got, expected):
-    """The two differ only in the order of their fp32 sums."""
-    for x, y in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
-        assert x.shape == y.shape
-        np.testing.assert_allclose(x, y, rtol=0, atol=32 * np.finfo(np.float32).eps * np.abs(y).max())
 
 
 @both
