@@ -97,7 +97,7 @@ def _layers(function: Any) -> Any:
 
 
 @jax.jit
-def _difference(got: Arrays, expected: Arrays, lengths: jax.Array | None) -> jax.Array:
+def difference(got: Arrays, expected: Arrays, lengths: jax.Array | None) -> jax.Array:
     def one(x: jax.Array, y: jax.Array) -> jax.Array:
         x, y = x.astype(jnp.float32), y.astype(jnp.float32)
         if lengths is not None:  # cuDNN does not write past the lengths.
@@ -116,9 +116,9 @@ def _measure(case: Case, programs: dict[str, Any]) -> report.Row:
     x = case.arrays()
     expected = (programs.pop("reference", None) or programs["cudnn"])(x)
     for name in programs.keys() & {"ours", "portable", "deterministic"}:
-        difference = float(_difference(programs[name](x), expected, x.get("lengths")))
-        if math.isnan(difference) or difference > LARGEST_DIFFERENCE:
-            raise RuntimeError(f"{case.name}: {name} differs from the reference by {difference:.3g} of its norm")
+        error = float(difference(programs[name](x), expected, x.get("lengths")))
+        if math.isnan(error) or error > LARGEST_DIFFERENCE:
+            raise RuntimeError(f"{case.name}: {name} differs from the reference by {error:.3g} of its norm")
     del expected
     loop = measure(programs.pop("loop"), [x], runs=2) if "loop" in programs else None
     timings = {name: measure(run, [_even(case).arrays() if name == "cudnn" else x]) for name, run in programs.items()}

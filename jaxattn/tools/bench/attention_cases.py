@@ -133,8 +133,8 @@ def step(attention: Attention, backward: bool) -> Callable[[Arrays], Arrays]:
     return run
 
 
-def all_cases() -> list[Case]:
-    lines = resources.files(__package__).joinpath("attention_shapes.csv").read_text().splitlines()
+def all_cases(file: str = "attention_shapes.csv") -> list[Case]:
+    lines = resources.files(__package__).joinpath(file).read_text().splitlines()
     cases = []
     for group, name, *sizes, dtype, causal, options in list(csv.reader(lines))[1:]:
         fields: list[Any] = [group, name, *map(int, sizes), dtype, causal == "1"]

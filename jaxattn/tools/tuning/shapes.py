@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxattn.lowering.quantized import FP8_DTYPES, Scheme, fp8_dtype
 from jaxattn.ops.gemm import gemm
 from jaxattn.ops.rope import qk_norm_rope_quant
-from jaxattn.tools.bench import attention_cases
+from jaxattn.tools.bench import attention_cases, decode_cases
 from jaxattn.tools.tuning import sheet
 from jaxattn.tools.tuning.jobs import Job, jobs_of, replayed
 from jaxattn.tools.tuning.sheet import Row
@@ -24,6 +24,7 @@ DEFAULT_M = tuple(str(2**i) for i in range(13))
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
 _BLOCKS = {"tensor": ((None, None), (None, None)), "row": ((1, None), (1, None)), "block": ((1, 128), (128, 128))}
 _ATTENTION_OPTIONS = {"window", "softcap", "sinks", "dropout", "bias", "mask", "lengths", "segments", "varlen"}
+_SERVING_OPTIONS = {"page", "fp8", "latent", "topk"}
 
 type Example = tuple[Callable[..., Any], Sequence[Any]]
 
@@ -78,14 +79,38 @@ def _gemm(row: Row) -> Example:
 
 def _attention(row: Row) -> Example:
     options = dict(option.partition("=")[::2] for option in row.cells.get("options", "").split())
-    if unknown := sorted(set(options) - _ATTENTION_OPTIONS):
-        raise Unsupported(f"the option {unknown[0]} is none of {', '.join(sorted(_ATTENTION_OPTIONS))}")
+    if unknown := sorted(set(options) - _ATTENTION_OPTIONS - _SERVING_OPTIONS):
+        raise Unsupported(
+            f"the option {unknown[0]} is none of {', '.join(sorted(_ATTENTION_OPTIONS | _SERVING_OPTIONS))}"
+        )
     q_len, q_heads, head_dim = row.size("q_len"), row.size("q_heads"), row.size("head_dim")
     case = attention_cases.Case(
         *("", "", row.size("batch", 1), q_len, row.size("kv_len", q_len), q_heads, row.size("kv_heads", q_heads)),
         *(head_dim, row.size("value_dim", head_dim), jnp.dtype(_dtype(row, "dtype")).name, row.flag("causal"), options),
     )
+    if options.keys() & _SERVING_OPTIONS:
+        return functools.partial(_serve, _serving(row, case)), ()
     return functools.partial(_attend, case, row.flag("grad")), ()
+
+
+def _serving(row: Row, case: attention_cases.Case) -> decode_cases.Serving:
+    options, sparse = case.options, "topk" in case.options
+    allowed = {"topk", "fp8", "sinks"} if sparse else {*_SERVING_OPTIONS, "window", "softcap", "sinks", "lengths"}
+    if others := sorted(options.keys() - allowed) + ["grad"] * row.flag("grad"):
+        raise row.error(
+            f"{others[0]} cannot go with {' '.join(sorted(options.keys() & _SERVING_OPTIONS - set(others)))}"
+        )
+    sizes = Row(row.place, options)
+    if sparse and (case.q_len, case.kv_heads) != (1, 1):
+        raise row.error(f"topk needs a q_len and kv_heads of 1, got {case.q_len} and {case.kv_heads}")
+    if sparse and sizes.size("topk") > case.kv_len:
+        raise row.error(f"topk must be at most kv_len, {case.kv_len}, got {options['topk']}")
+    page_size = sizes.size("page") if "page" in options else decode_cases.LATENT_PAGE if "latent" in options else None
+    return decode_cases.Serving(case, page_size, "fp8" in options)
+
+
+def _serve(way: decode_cases.Serving) -> jax.Array:
+    return way(way.inputs(decode_cases.arrays(way.case)))
 
 
 def _attend(case: attention_cases.Case, grad: bool) -> Any:
