@@ -7,6 +7,7 @@ operand has the full size, or size 1 if every example shares it. `vmap` adds one
 import functools
 import hashlib
 import importlib.metadata
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
@@ -234,8 +235,10 @@ class Op(ABC):
         signature = self._signature(ctx.avals_in, call)
         if not partition.needs_partitioner(partition.mesh_of(ctx.avals_in)):
             return partition.lower_mapped(functools.partial(self._shard, self.bind, call), signature, ctx, values)
-        run = Host(ctx.module_context).serving(local) if platform == "cpu" and call.kernels_only else local
-        meaning = repr((importlib.metadata.version("jaxattn"), self.name, vars(call)))
+        run, meaning = local, repr((importlib.metadata.version("jaxattn"), self.name, vars(call)))
+        if platform == "cpu" and call.kernels_only:
+            # The host learns its launches while XLA compiles, so this program must never come from a cache.
+            run, meaning = Host(ctx.module_context).serving(local), str(uuid.uuid4())
         fingerprint = hashlib.sha256(meaning.encode()).hexdigest()
         return partition.lower_partitioned(
             functools.partial(self._shard, run, call), signature, fingerprint, ctx, values
