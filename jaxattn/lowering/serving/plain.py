@@ -47,9 +47,14 @@ def attention(operands: Operands, options: Options) -> tuple[jax.Array, jax.Arra
     return out.reshape(*operands.q.shape[:-1], options.value_dim), lse.reshape(operands.q.shape[:-1])
 
 
-def movable(x: jax.Array) -> jax.Array:
-    """FP8 as bytes. To gather or scatter FP8 itself, XLA widens the whole array."""
-    return x.view(jnp.uint8) if x.dtype.itemsize == 1 else x
+@jax.custom_jvp
+def _take(x: jax.Array, table: jax.Array) -> jax.Array:
+    """To gather FP8, XLA on a CPU widens the whole array. So it goes as bytes, at a point that cannot be hoisted."""
+    x, table = jax.lax.optimization_barrier((x, table))
+    return jnp.take(x.view(jnp.uint8) if x.dtype.itemsize == 1 else x, table, 0, mode="clip").view(x.dtype)
+
+
+_take.defjvps(lambda tangent, _out, _x, table: jnp.take(tangent, table, 0, mode="clip"), None)
 
 
 def _gathered(cache: Cache, table: jax.Array, used: jax.Array, group: int, dtype: Any) -> jax.Array:
@@ -59,7 +64,7 @@ def _gathered(cache: Cache, table: jax.Array, used: jax.Array, group: int, dtype
         return jnp.zeros(shape, dtype)
 
     def take(x: jax.Array) -> jax.Array:
-        x = jnp.take(movable(x), table, 0, mode="clip").view(x.dtype)
+        x = _take(x, table)
         x = jnp.broadcast_to(x, (table.size, cache.rows.shape[1], *x.shape[2:])).reshape(used.size, *x.shape[2:])
         return jnp.where(used[:, None, None], x.astype(jnp.float32), 0)
 

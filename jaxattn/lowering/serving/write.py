@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.pages import REGISTRY, WritePagesConfig, WriteProblem
@@ -15,7 +16,6 @@ from jaxattn.lowering.launch import Updated, launch
 from jaxattn.lowering.primitive import Call
 from jaxattn.lowering.quantized import E4M3_FNUZ, Scheme
 from jaxattn.lowering.serving.operands import Cache, readable
-from jaxattn.lowering.serving.plain import movable
 from jaxattn.lowering.serving.primitives import PAGES, ServingOp, for_each_example
 
 
@@ -43,12 +43,30 @@ def write(operands: Operands, group: int) -> Cache:
         scheme = Scheme((group,), pages.rows.dtype, (pages.scales if fixed is None else fixed).dtype)
         quantised = scheme.apply(x.rows, scales)
         x = Cache(quantised.values, quantised.scales if fixed is None else None)
-    page = jnp.where(slots < 0, count, slots // page_size)
+    place = jnp.where(slots < 0, count, slots // page_size), slots % page_size
 
-    def scatter(old: jax.Array, new: jax.Array) -> jax.Array:
-        return movable(old).at[page, slots % page_size].set(movable(new), mode="drop").view(old.dtype)
+    def store(old: jax.Array, new: jax.Array) -> jax.Array:
+        return jax.lax.platform_dependent(
+            old, new, *place, default=_scatter, cpu=_row_by_row if old.dtype.itemsize == 1 else _scatter
+        )
 
-    return jax.tree.map(scatter, pages, x)
+    return jax.tree.map(store, pages, x)
+
+
+def _scatter(old: jax.Array, new: jax.Array, page: jax.Array, row: jax.Array) -> jax.Array:
+    return old.at[page, row].set(new, mode="drop")
+
+
+def _row_by_row(old: jax.Array, new: jax.Array, page: jax.Array, row: jax.Array) -> jax.Array:
+    """To scatter FP8, XLA on a CPU widens the whole array."""
+    order = jnp.argsort(page >= len(old))
+
+    def one(i: jax.Array, old: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_update_slice(
+            old, new[order[i]][None, None], (page[order[i]], row[order[i]], *np.zeros(2, np.int32))
+        )
+
+    return jax.lax.fori_loop(0, (page < len(old)).sum(), one, old)
 
 
 class _Write(ServingOp):

@@ -1,0 +1,80 @@
+"""Lowering and compiling the serving kernels for GPUs that are not here."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxattn
+from jaxattn.configs.architectures import ARCHITECTURES
+from jaxattn.lowering import gpu, target
+from jaxattn.tools.bench import decode_cases
+from jaxattn.tools.bench.attention_cases import all_cases
+from tests.attention.test_lowering import on
+from tests.serving.cases import E8M0, FNUZ
+from tests.serving.test_write import decode_loop
+
+SHAPES = {case.name: case for case in all_cases(decode_cases.SHAPES)}
+
+
+def lowered(function, arguments, arch, monkeypatch, **jit):
+    monkeypatch.setenv("JAXATTN_ARCH", arch)
+    monkeypatch.setattr(target, "local_gpu", lambda: None)
+    traced = jax.jit(lambda *x: function(*x), **jit).trace(*arguments)
+    return traced.lower(lowering_platforms=(ARCHITECTURES[arch].platform,)).as_text()
+
+
+def loop_arguments(**scheme):
+    pages, x = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((4096, 16, 2, 64), (3, 2, 64)))
+    if scheme:
+        pages = jax.eval_shape(lambda x: jaxattn.quantize(x, (None,), **scheme), pages)
+    return pages, x, jax.ShapeDtypeStruct((3, 64), jnp.int32)
+
+
+@pytest.mark.parametrize("arch", on(*ARCHITECTURES))
+def test_a_decode_loop_lowers_to_three_kernels(arch, monkeypatch):
+    assert lowered(decode_loop, loop_arguments(), arch, monkeypatch).count("@triton_kernel_call") == 3
+
+
+@pytest.mark.parametrize("arch", on("sm90", "gfx950"))
+def test_only_kernels_touch_the_cache_and_they_write_it_in_place(arch, monkeypatch):
+    """Even in a flavour of FP8 that the chip lacks."""
+    text = lowered(decode_loop, loop_arguments(dtype=FNUZ, scale_dtype=E8M0), arch, monkeypatch, donate_argnums=0)
+    users = [line for line in text.splitlines() if "4096x16x2x" in line and " = stablehlo." in line]
+    assert {re.search(r"stablehlo\.(\w+)", line)[1] for line in users} <= {"while", "custom_call", "reshape"}
+    [write] = (line for line in users if "custom_call" in line)
+    assert len(re.findall("stablehlo.output_operand_alias", write)) == 2 and text.count("tf.aliasing_output") == 2
+
+
+def launch_of(name, way, arch):
+    with target.assume(arch):
+        serving = decode_cases.ways(SHAPES[name])[way]
+        return jaxattn.explain(serving, decode_cases.abstract(serving), arch=arch)[0].launch
+
+
+@pytest.mark.lowering("cuda")
+@pytest.mark.parametrize(
+    ("name", "way", "loads"),
+    [("batch", "ours", 16), ("batch", "page16", 16), ("batch", "fp8_page64", 8), ("mla", "ours", 9)],
+)
+def test_sm90_fetches_blocks_ahead_in_16_byte_loads(name, way, loads):
+    """Small changes make Triton lose track of alignment or give up pipelining, and nothing else shows it."""
+    compiled = gpu.compile_launch(launch_of(name, way, "sm90"))
+    sass = compiled.asm["sass"]
+    assert sass.count("LDGSTS.E.BYPASS.128") >= 3 * loads  # Two blocks or more before the loop, and one in it
+    if name == "mla":  # Two warpgroups share the 36 steps of q·k, which stay asynchronous.
+        assert sass.count("HGMMA") == 38 and sass.count("WARPGROUP.DEPBAR") < 8
+    else:
+        assert not re.search(r"\b(LDL|STL)\b", sass)
+
+
+@pytest.mark.parametrize("arch", on("sm90", "gfx942"))
+def test_fp8_prefill_multiplies_in_fp8(arch):
+    text, instruction = {"sm90": ("sass", "QGMMA"), "gfx942": ("amdgcn", "_fp8_fp8")}[arch]
+    assert instruction in gpu.compile_launch(launch_of("b1-h32-s4096-d128", "fp8", arch)).asm[text]
+
+
+@pytest.mark.parametrize("arch", on("sm86", "gfx1100"))
+def test_latent_attention_fits_the_smallest_chips(arch):
+    assert gpu.compile_launch(launch_of("mla", "ours", arch)).metadata.shared <= ARCHITECTURES[arch].shared_memory
