@@ -67,9 +67,11 @@ def ladders(problem: AttentionProblem, arch: Architecture) -> tuple[Ladders, str
     chosen = table[width]
     if problem.itemsize == 4 or problem.bias_itemsize or problem.mask or problem.dropout:
         # These take registers for every score, which only the smallest tiles have to spare.
-        chosen = Ladders(chosen.forward[-1:], chosen.dq[-1:], chosen.dkdv[-1:], 0, chosen.separate_dv)
-    elif problem.irregular and width == 128 and arch.wave_size == 64:  # Segment ids take some too.
-        chosen = chosen._replace(forward=(Loop(128, 32, 8, 1), Loop(64, 32, 4, 1)))
+        # One stage, since Triton's pipeliner fails on a mask.
+        forward = (chosen.forward[-1]._replace(stages=1),)
+        chosen = Ladders(forward, chosen.dq[-1:], chosen.dkdv[-1:], 0, chosen.separate_dv)
+    elif problem.irregular and width <= 128 and arch.wave_size == 64:  # Segment ids and packing take some too.
+        chosen = chosen._replace(forward=(Loop(128, 32, width // 16, 1), Loop(64, 32, 4, 1)))
     return chosen, f"{arch.name if arch.name in _TABLES else 'safe'} tiling for head dims to {width}"
 
 

@@ -45,6 +45,7 @@ class PortableAttention(Config):
             problem.too_large()
             or self.outside(block_q=BLOCKS, block_k=BLOCKS, warps=_warps(arch), stages=STAGES, splits=SPLITS)
             or self.outside(**amd_switches(arch))
+            or _pipelined_mask(self.stages, problem, arch)
             or over_shared_memory(shared_memory(self.loop, problem, arch, backward=False), arch)
         )
 
@@ -92,6 +93,12 @@ class PortableAttentionGrad(Config):
 
 def _warps(arch: Architecture) -> tuple[int, ...]:
     return tuple(warps for warps in warp_counts(arch) if warps <= 16)
+
+
+def _pipelined_mask(stages: int, problem: AttentionProblem, arch: Architecture) -> str | None:
+    if problem.mask and stages > 1 and arch.name == "gfx950":
+        return f"with a mask, stages must be 1 on gfx950, where Triton's pipeliner fails on it; got {stages}"
+    return None
 
 
 def _padded(width: int) -> int:

@@ -101,6 +101,8 @@ def _loading_wide(config: PortableGemm, problem: GemmProblem, arch: Architecture
     """Takes longer steps, or else fewer warps, until each operand's block has 16 bytes for every thread."""
     a_size, b_size = problem.itemsizes
     narrowest = min(config.block_m * a_size, config.block_n // (1 + problem.gated) * b_size)
+    if problem.quantised:  # gfx950 copies shorter rows of FP8 to LDS in 4-byte pieces.
+        config = replace(config, block_k=SCALE_BLOCK)
     while config.slices == 1 and narrowest * config.block_k < 16 * config.warps * arch.wave_size:
         deeper = config.block_k < SCALE_BLOCK
         config = replace(config, block_k=2 * config.block_k) if deeper else replace(config, warps=config.warps // 2)
