@@ -2,7 +2,7 @@
 
 import typer
 
-from jaxattn.tools.bench import attention, gemm, rope, switches
+from jaxattn.tools.bench import attention, decode, gemm, rope, switches
 from jaxattn.tools.chips.doctor import doctor
 from jaxattn.tools.chips.inspection import inspect
 from jaxattn.tools.chips.precompile import precompile
@@ -14,6 +14,7 @@ bench = typer.Typer(help="Time an op against its peers on this device.", no_args
 app.add_typer(bench, name="bench")
 app.command()(demo)
 bench.command("attention")(attention.attention)
+bench.command("decode")(decode.command)
 bench.command("rope")(rope.command)
 bench.command("gemm")(gemm.command)
 bench.command("switches")(switches.command)

@@ -20,8 +20,10 @@ from jaxattn.kernels.attention.portable.rows import load_rows
 from jaxattn.kernels.gemm import portable as gemm_kernel
 from jaxattn.lowering import gpu, target
 from jaxattn.tools import bench
+from jaxattn.tools.bench import decode_cases
 from jaxattn.tools.chips import survey
 from jaxattn.tools.chips.resources import resources
+from jaxattn.tools.tuning.jobs import jobs_of
 from tests.accuracy import assert_accurate
 from tests.attention.cases import case, check
 from tests.gemm import oracle
@@ -38,11 +40,16 @@ def shape_file(name, **columns):
     return functools.partial(survey.file_calls, path, {n: [value] for n, value in columns.items()}, lambda _: None)
 
 
+def serving_calls():
+    return [(name, job) for name, function, arguments in decode_cases.calls() for job in jobs_of(function, arguments)]
+
+
 CALLS = {
     "attention": shape_file("attention", grad="1"),
     "gemm": shape_file("gemm"),
     "swiglu": shape_file("gemm", activation="swiglu", bias="1"),
     "fp8": shape_file("gemm", scaling="block"),
+    "serving": serving_calls,
     "typical": survey.typical_calls,
 }
 

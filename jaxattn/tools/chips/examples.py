@@ -70,6 +70,10 @@ def _optioned_attention(q: Any, k: Any, v: Any, bias: Any, sinks: Any, lengths: 
     return flash_attention(q, k, v, bias=bias, sinks=sinks, softcap=20.0, **bounds, **dropout, **how)
 
 
+def _fp8_attention(*arrays: Any, **how: Any) -> Any:
+    return flash_attention(*(quantize(x, (None,), implementation="xla") for x in arrays), causal=True, **how)
+
+
 def _paged(batch: int, size: int, page: int, q_heads: int, kv_heads: int, dim: int) -> list[Any]:
     """The last two are each sequence's pages, which are scattered, and its length."""
     table = np.random.default_rng(0).permutation(batch * size // page).astype(np.int32).reshape(batch, -1)
@@ -146,6 +150,7 @@ EXAMPLES = (
         *("attention, every switch", _causal, _qkv, (2, 2048, 8, 2, 64), (1, 150, 2, 1, 32)),
         (PortableAttention(**_SWITCHES), PortableAttentionGrad(**_SWITCHES)),
     ),
+    Example("attention, fp8", _fp8_attention, _qkv, (1, 4096, 32, 8, 128), (1, 150, 1, 1, 64)),
     Example("paged attention", paged_attention, _paged, (32, 4096, 16, 32, 8, 128), (2, 160, 16, 4, 1, 64)),
     Example("paged attention, fp8", _fp8_paged, _paged, (32, 4096, 16, 32, 8, 128), (2, 160, 16, 4, 1, 64)),
     Example("paged attention, latent", _latent, _paged, (32, 4096, 64, 128, 1, 576), (2, 128, 64, 4, 1, 72)),
