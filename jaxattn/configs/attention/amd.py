@@ -72,6 +72,8 @@ def ladders(problem: AttentionProblem, arch: Architecture) -> tuple[Ladders, str
         chosen = Ladders(forward, chosen.dq[-1:], chosen.dkdv[-1:], 0, chosen.separate_dv)
     elif problem.irregular and width <= 128 and arch.wave_size == 64:  # Segment ids and packing take some too.
         chosen = chosen._replace(forward=(Loop(128, 32, width // 16, 1), Loop(64, 32, 4, 1)))
+    elif (problem.key_group or problem.value_group) and width == 128 and arch.name == "gfx950":  # And FP8's scales.
+        chosen = chosen._replace(forward=(Loop(128, 64, 8, 1), Loop(64, 64, 4, 1)))
     return chosen, f"{arch.name if arch.name in _TABLES else 'safe'} tiling for head dims to {width}"
 
 
