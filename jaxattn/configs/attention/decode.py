@@ -90,12 +90,16 @@ def _preferred(problem: DecodeProblem, arch: Architecture) -> DecodeAttention:
     if problem.packed and tokens > 1:  # Some sequences have many more queries than the mean.
         tokens *= 2
     width, amd = max(problem.value_dim, problem.head_dim // 2), arch.platform == "rocm"
-    if problem.itemsize == 4 or (amd and arch.wave_size == 32):
+    radeon = amd and arch.wave_size == 32 and arch.shared_memory <= 64 * KIB
+    if radeon:
+        most = 16
+    elif problem.itemsize == 4:
         most = 32 if width <= 128 else 16
     elif arch.name == "sm90":
         most = 128 if width <= 128 else 64
     else:
-        most = 64 if width <= 128 else 32
+        roomy = amd or not (problem.key_group or problem.value_group or arch.name == "sm100")
+        most = 64 if width <= 128 and roomy else 32
     rows = min(max(16, power_of_two(tokens * problem.group)), most)
     widened = problem.itemsize * sum(x.padded for x in problem.key_pieces + problem.value_pieces * (not problem.latent))
     block_k = next((size for size in (64, 32) if size * widened <= _STAGE_BYTES), 16)
@@ -103,7 +107,7 @@ def _preferred(problem: DecodeProblem, arch: Architecture) -> DecodeAttention:
         return DecodeAttention(rows, 64, 4, 1)
     if amd:
         chiplets = arch.chiplets if problem.group > rows else 1  # Then several programs read the same keys.
-        if arch.name.startswith("gfx11"):  # Its matrix instruction holds each operand twice.
+        if arch.name.startswith("gfx11") or (radeon and width > 128):  # gfx11 holds each operand of a product twice.
             block_k = 16
         return DecodeAttention(
             rows, block_k, 4, 1, 1, 2 if width * problem.itemsize <= 256 and rows == 16 else 1, chiplets, True
