@@ -10,7 +10,7 @@ from jaxattn.lowering.serving.operands import Cache
 from jaxattn.lowering.serving.write import Operands, write, write_op
 from jaxattn.ops import caches
 from jaxattn.ops.arguments import Implementation, check_config, check_implementation
-from jaxattn.ops.attention.options import integers
+from jaxattn.ops.attention.options import places
 
 
 def write_pages[Pages: (jax.Array, Quantized)](
@@ -40,7 +40,7 @@ def write_pages[Pages: (jax.Array, Quantized)](
     if new.shape[-2:] != old.shape[-2:]:
         heads, width = old.shape[-2:]
         raise ValueError(f"x must have shape [..., {heads}, {width}] to match pages {old.shape}, got {new.shape}")
-    slots = integers("slots", slots, new.shape[:-2])
+    slots = places("slots", slots, new.shape[:-2])
     target, group = caches.cache("pages", old, 2)
     fixed = None
     if isinstance(old, Quantized) and not caches.has_token_scales(old, 2):

@@ -81,7 +81,7 @@ def rule(problem: DecodeProblem, arch: Architecture) -> Choice:
         return Choice(None, limit)
     tokens, heads = problem.packing(config.block_rows)
     load = config.shares * problem.lanes(config.block_rows) / arch.units
-    return Choice(config, f"{tokens} x {heads} tokens x heads a tile; {load:.3g} programs a unit")
+    return Choice(config, f"{tokens * heads} rows a tile, {heads} for each token; {load:.3g} programs a unit")
 
 
 def _preferred(problem: DecodeProblem, arch: Architecture) -> DecodeAttention:

@@ -128,6 +128,13 @@ def integers(name: str, value: Any, shape: tuple[int, ...] | None, *, scalar: bo
     return jnp.broadcast_to(clamp(x, max(-FAR, limits.min), min(FAR, limits.max)), x.shape if shape is None else shape)
 
 
+def places(name: str, value: Any, shape: tuple[int, ...] | None = None) -> jax.Array:
+    """Slots, pages or indices, as int32. Any that are out of range get skipped, so clamping would only add a kernel."""
+    if getattr(value, "dtype", None) == jnp.int32 and shape in (None, value.shape):
+        return jnp.asarray(value)
+    return integers(name, value, shape)
+
+
 def band(causal: Any, window: Any, batch: tuple[int, ...]) -> tuple[Any, Any]:
     """How far a query sees to its left and its right. None is no limit."""
     left = right = None

@@ -68,7 +68,7 @@ def paged_attention(
     (queries, k, *rest), dtype = caches.stored(**named)
     v, packed = rest[0] if rest else None, cu_seqlens_q is not None
     _check_shapes(queries, k, v, packed)
-    table = check.integers("block_table", block_table, None)
+    table = check.places("block_table", block_table)
     if table.ndim != 2 or not (packed or len(table) == queries.shape[0]):
         rows = "B" if packed else queries.shape[0]
         raise ValueError(
@@ -143,7 +143,7 @@ def sparse_attention(
         raise ValueError(f"kv must have shape [N, {queries.shape[-1]}] to match q {queries.shape}, got {rows.shape}")
     if rows.shape[0] > MAX_LENGTH:
         raise ValueError(f"kv may have up to {MAX_LENGTH} rows, got shape {rows.shape}")
-    table = check.integers("indices", indices, None)
+    table = check.places("indices", indices)
     if table.ndim != 2 or len(table) != queries.shape[0]:
         raise ValueError(
             f"indices must have shape [{queries.shape[0]}, topk] to match q {queries.shape}, got {table.shape}"
