@@ -9,6 +9,10 @@ import typer
 from typer.testing import CliRunner
 
 import jaxattn
+from jaxattn.configs import table_file, tables
+from jaxattn.configs.architectures import architecture
+from jaxattn.configs.attention import FORWARD
+from jaxattn.configs.attention.problem import AttentionProblem
 from jaxattn.tools.bench import decode, decode_cases
 from jaxattn.tools.bench.attention_cases import all_cases
 from jaxattn.tools.tuning import shapes
@@ -44,6 +48,13 @@ def test_tune_serves_a_decode_step(tmp_path, monkeypatch):
     report = jaxattn.tune(step, *arguments, candidates=1, workers=1, quiet=True)
     assert {outcome.op: outcome.failure for outcome in report} == {"write_pages": None, "paged_attention": None}
     assert {record.source for record in jaxattn.explain(step, *arguments)} == {"tuned"}
+
+
+def test_a_table_may_name_another_kernel_for_a_call_that_the_rule_decodes():
+    problem, arch = AttentionProblem(2, 1, 4096, 8, 2, 128, 128, 2), architecture("sm90")
+    assert isinstance(FORWARD.select(problem, arch).config, jaxattn.DecodeAttention)
+    for config in (jaxattn.HopperAttention(splits=4), jaxattn.PortableAttention(), jaxattn.DecodeAttention()):
+        assert tables.stored_config({"config": table_file.config_fields(config)}, FORWARD, problem, arch) == config
 
 
 def read(tmp_path, *rows):
