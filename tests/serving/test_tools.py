@@ -5,7 +5,6 @@ import csv
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import typer
 from typer.testing import CliRunner
 
 import jaxattn
@@ -15,13 +14,12 @@ from jaxattn.configs.attention import FORWARD
 from jaxattn.configs.attention.problem import AttentionProblem
 from jaxattn.tools.bench import decode, decode_cases
 from jaxattn.tools.bench.attention_cases import all_cases
+from jaxattn.tools.cli import app
 from jaxattn.tools.tuning import shapes
 
 
 def test_bench_decode_fills_the_columns_that_need_no_gpu(tmp_path):
-    app = typer.Typer()
-    app.command()(decode.command)
-    result = CliRunner().invoke(app, ["--set", "small", "--csv", str(tmp_path / "rows.csv")])
+    result = CliRunner().invoke(app, ["bench", "decode", "--set", "small", "--csv", str(tmp_path / "rows.csv")])
     assert result.exit_code == 0 and "page16 of contiguous: geomean" in result.output, result.output
     rows = list(csv.DictReader((tmp_path / "rows.csv").read_text().splitlines()))
     empty = {name for name in rows[0] if not any(row[name] for row in rows)}
