@@ -39,6 +39,14 @@ def test_every_option_lowers(name, arch, monkeypatch):
     lower(CASES[name], arch, monkeypatch)
 
 
+@pytest.mark.parametrize("arch", on("gfx950"))
+def test_a_mask_is_kept_out_of_the_pipeliner(arch, monkeypatch):
+    lower(CASES["block-mask"], arch, monkeypatch)
+    run, arguments = program(CASES["block-mask"], config=jaxattn.PortableAttention(stages=2))
+    with pytest.raises(ValueError, match="with a mask, stages must be 1 on gfx950"):
+        jaxattn.explain(run, *arguments)
+
+
 @pytest.mark.parametrize("arch", on(*ARCHITECTURES))
 def test_the_largest_tiles_fit_shared_memory(arch, monkeypatch):
     lower(CASES["float32-bias-256"], arch, monkeypatch)
