@@ -174,6 +174,10 @@ def test_a_weight_on_the_batch_axis_is_gathered_and_the_activations_stay():
     assert collectives == {"all-gather": 1} and got.sharding.spec == HEADS
 
 
+def test_a_bias_that_is_sharded_like_the_rows_has_its_gradient():
+    linear("relu", P(None, "x"), P(None, "x")).check(mesh("explicit", (2, 2)), None)
+
+
 def test_shards_that_would_cut_a_block_of_scales_are_gathered():
     case = Case(functools.partial(jaxattn.quantize, block=(48,)), (normal(4, 128), P("x", "y")), gradients=False)
     assert case.check(mesh("explicit", (2, 2)), None)[0].values.sharding.spec == P("x", None)

@@ -8,6 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
+from jax._src import custom_partitioning
+from jax._src.lib import xla_client
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
 
 import jaxattn
 from jaxattn.lowering import target
@@ -23,7 +27,6 @@ ring = functools.partial(jaxattn.ring_attention, axis_name="y", causal=True)
 @pytest.mark.parametrize("arch", on("sm90", "gfx942"))
 @pytest.mark.parametrize("how", ["explicit", "shard_map", "ring"])
 def test_shards_lower_to_triton_calls(how, arch, monkeypatch):
-    """Under Auto axes the same program is lowered inside the GPU's compiler, which is not here."""
     monkeypatch.setenv("JAXATTN_ARCH", arch)
     monkeypatch.setattr(target, "local_gpu", lambda: None)
     abstract = jax.sharding.AbstractMesh((2, 4), ("x", "y"), TYPES["explicit"])
@@ -38,6 +41,26 @@ def test_shards_lower_to_triton_calls(how, arch, monkeypatch):
     calls = re.findall(r"custom_call @triton_kernel_call.*: \((.*)", text)
     assert len(calls) >= 3 and all("tensor<2x4096x8x128xbf16>" in call for call in calls)
     assert "all_gather" not in text
+
+
+@pytest.mark.parametrize("arch", on("sm90", "gfx942"))
+def test_the_partitioner_is_given_triton_calls(arch, monkeypatch):
+    """Under Auto axes a shard is lowered when the GPU's compiler calls back. That is not here, so this test does."""
+    monkeypatch.setenv("JAXATTN_ARCH", arch)
+    monkeypatch.setattr(target, "local_gpu", lambda: None)
+    sharding = jax.NamedSharding(jax.sharding.AbstractMesh((2, 4), ("x", "y"), TYPES["auto"]), HEADS)
+    q, k = (jax.ShapeDtypeStruct((4, 4096, heads, 128), jnp.bfloat16, sharding=sharding) for heads in (32, 8))
+    lowered = jax.jit(causal).trace(q, k, k).lower(lowering_platforms=("cuda" if arch == "sm90" else "rocm",))
+    [key] = re.findall(r'@CustomSPMDPartitioning.*backend_config = "(\d+)"', lowered.as_text())
+    shapes = [xla_client.Shape.array_shape(x.dtype, x.shape) for x in (q, k, k)]
+    results = xla_client.Shape.tuple_shape([shapes[0], xla_client.Shape.array_shape(np.dtype("f4"), (4, 32, 4096))])
+    by_head, lse = sharding._to_xla_hlo_sharding(4), sharding.update(spec=P("x", "y"))._to_xla_hlo_sharding(3)
+    module, *_ = custom_partitioning._custom_partitioning_partition(
+        shapes, [by_head] * 3, results, xla_client.HloSharding.tuple_sharding(results, [by_head, lse]), key.encode()
+    )
+    with mlir.make_ir_context():
+        text = str(ir.Module.parse(module))
+    assert re.search(r"custom_call @triton_kernel_call.*: \(tensor<2x4096x8x128xbf16>", text)
 
 
 @pytest.mark.gpu

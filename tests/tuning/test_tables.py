@@ -147,4 +147,4 @@ def test_every_shipped_entry_is_legal():
     assert len({(each["problem"]["n"], each["problem"]["k"]) for each in shipped}) == 36
     for each in shipped:
         config = tables.stored_config(each, REGISTRY, GemmProblem(**each["problem"]), arch)
-        assert table_file.config_fields(config).items() >= each["config"].items()  # Later fields have defaults.
+        assert table_file.config_fields(config) == table_file.config_fields(type(config)()) | each["config"]

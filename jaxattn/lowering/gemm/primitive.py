@@ -109,11 +109,7 @@ class Gemm(Op):
         terms = [term.astype(_FP32) for term in terms]
         if moving.bias is not None:
             terms.append(moving.bias[..., None, :].astype(_FP32))
-        sharding = jax.typeof(product).sharding
-        terms = [
-            jnp.broadcast_to(term, product.shape, out_sharding=sharding if any(sharding.spec) else None)
-            for term in terms
-        ]
+        terms = [_spread(term, product) for term in terms]
         out, tangent = jax.jvp(
             lambda x: plain.ACTIVATIONS[options.activation](x).astype(options.out_dtype),
             (product,),
@@ -146,6 +142,17 @@ class Gemm(Op):
         )
         gradient = sum_to(jnp.broadcast_to(gradient, like.shape), like)
         return [gradient if ad.is_undefined_primal(array) else None for array in arrays]
+
+
+def _spread(term: jax.Array, like: jax.Array) -> jax.Array:
+    """Broadcasts to the shape of `like` and its Explicit sharding, which the term's own may contradict."""
+    sharding = jax.typeof(like).sharding
+    if not sharding.mesh.explicit_axes:
+        return jnp.broadcast_to(term, like.shape)
+    kept = (
+        over if own == full else None for over, own, full in zip(sharding.spec, term.shape, like.shape, strict=True)
+    )
+    return jnp.broadcast_to(jax.reshard(term, sharding.update(spec=jax.P(*kept))), like.shape, out_sharding=sharding)
 
 
 def _usable(x: Any, k_first: bool, dtype: Any) -> Any:
