@@ -14,7 +14,7 @@ import jax
 import pytest
 
 import jaxattn
-from jaxattn import PortableAttention, PortableAttentionGrad, PortableGemm
+from jaxattn import DecodeAttention, PortableAttention, PortableAttentionGrad, PortableGemm
 from jaxattn.kernels.attention.decode import cache
 from jaxattn.kernels.attention.portable.rows import load_rows
 from jaxattn.kernels.gemm import portable as gemm_kernel
@@ -27,6 +27,7 @@ from jaxattn.tools.tuning.jobs import jobs_of
 from tests.accuracy import assert_accurate
 from tests.attention.cases import case, check
 from tests.gemm import oracle
+from tests.serving.cases import Batch
 
 WHOLE = os.environ.get("SWEEP") == "all"
 INSTINCT = ("gfx942", "gfx950", "gfx1250")
@@ -142,13 +143,17 @@ def test_each_chips_own_fp8_is_converted_and_multiplied_in_hardware(arch):
 def amd_configs(kind):
     """Those that the rules choose on any AMD chip, less what makes no difference to the interpreter."""
     configs = set()
-    for calls in ("gemm", "fp8") if kind is PortableGemm else ("attention",):
+    for calls in {PortableGemm: ("gemm", "fp8"), DecodeAttention: ("serving",)}.get(kind, ("attention",)):
         with target.assume("gfx942"):
             jobs = [job for _, job in CALLS[calls]()]
         for arch in (target.architecture(name) for name in AMD):
             configs |= {job.op.registry.select(job.problem, arch).config for job in jobs}
-    unseen = {"waves_per_eu": 0, "buffer_loads": False} | ({} if WHOLE else {"splits": 2, "chiplets": 8})
-    if kind is not PortableGemm:
+    unseen = {"waves_per_eu": 0, "buffer_loads": False}
+    if kind is DecodeAttention:  # The number of shares follows the shape, and is an argument at run time.
+        unseen |= {"shares": 3, "warps": 4, "stages": 1}
+    elif not WHOLE:
+        unseen |= {"splits": 2, "chiplets": 8}
+    if kind in (PortableAttention, PortableAttentionGrad):
         unseen |= {} if WHOLE else {"paired": True, "reverse": True}
         unseen |= {name: getattr(kind, name) for name in vars(kind) if name.endswith(("warps", "stages"))}
     return sorted({replace(config, **unseen) for config in configs if type(config) is kind}, key=repr)
@@ -161,6 +166,14 @@ def test_attention_tilings_give_right_numbers():
     call = case(1, 280, 300, heads=(2, 1), dims=(64, 64), causal=True)
     for i in range(max(len(forward), len(backward))):
         check(call, config=(forward[i % len(forward)], backward[i % len(backward)]))
+
+
+def test_decode_tilings_give_right_numbers():
+    batch, configs = Batch((150, 0, 37), q_size=2, heads=(40, 1)), amd_configs(DecodeAttention)
+    assert len(configs) >= 4
+    for config in configs:
+        run, arguments = batch.call(config=config)
+        batch.check(jax.jit(run)(*arguments))
 
 
 def test_gemm_tilings_give_right_numbers():

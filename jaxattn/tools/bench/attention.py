@@ -4,12 +4,10 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
-import typer
 
 from jaxattn.configs.attention import portable
 from jaxattn.lowering import target
@@ -37,10 +35,8 @@ class Set(StrEnum):
 
 
 def attention(
-    sets: Annotated[
-        list[Set] | None, typer.Option("--set", help="Repeatable. Default: all on a GPU, else small.")
-    ] = None,
-    csv: Annotated[Path | None, typer.Option(help="Also write the rows to this file.", dir_okay=False)] = None,
+    sets: Annotated[list[Set] | None, report.SETS] = None,
+    csv: report.CsvOption = None,
 ) -> None:
     """Attention against cuDNN and unfused XLA. Ratios named `vs` are the other's time over ours."""
     sets = sets or ([name for name in Set if name != Set.small] if target.local_gpu() else [Set.small])

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated, Any
 
 import jax
@@ -39,10 +38,8 @@ class Set(StrEnum):
 
 
 def command(
-    sets: Annotated[
-        list[Set] | None, typer.Option("--set", help="Repeatable. Default: all on a GPU, else small.")
-    ] = None,
-    csv: Annotated[Path | None, typer.Option(help="Also write the rows to this file.", dir_okay=False)] = None,
+    sets: Annotated[list[Set] | None, report.SETS] = None,
+    csv: report.CsvOption = None,
 ) -> None:
     """Decoding from contiguous, paged, FP8, latent and sparse caches, and FP8 prefill. Ratios above 1 are gains."""
     sets = sets or ([name for name in Set if name != Set.small] if target.local_gpu() else [Set.small])

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib import resources
-from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import jax
@@ -155,7 +154,7 @@ def command(
     m: Annotated[list[int] | None, typer.Option("--m", min=1, help=f"Rows; repeat it. The default is {ROWS}.")] = None,
     table: Annotated[list[str] | None, typer.Option(help=f"Only these tables: {', '.join(TABLES)}.")] = None,
     only: Annotated[str, typer.Option(help="Only the shapes with this text in their name, such as 64x2048.")] = "",
-    csv: Annotated[Path | None, typer.Option(help="Also save the rows here.")] = None,
+    csv: report.CsvOption = None,
 ) -> None:
     """GEMM on the layers of public models, against jitted jnp, with the weights out of the cache."""
     if unknown := set(table or ()) - set(TABLES):

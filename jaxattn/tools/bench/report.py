@@ -4,7 +4,7 @@ import csv
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -14,6 +14,9 @@ from rich.table import Column, Table
 from jaxattn.tools.bench.timing import device_name
 
 type Row = dict[str, Any]
+
+CsvOption = Annotated[Path | None, typer.Option(help="Also write the rows to this file.", dir_okay=False)]
+SETS = typer.Option("--set", help="Repeatable. Default: all on a GPU, else small.")
 
 
 def check_csv_path(path: Path | None) -> None:

@@ -5,7 +5,6 @@ import math
 import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Annotated, Any
 
 import jax
@@ -198,7 +197,7 @@ def command(
         int | None, typer.Option(min=1, help="Tokens in the large cases. The default is 8192, or 64 without a GPU.")
     ] = None,
     only: Annotated[str, typer.Option(help="Run the cases whose name holds this text.")] = "",
-    csv: Annotated[Path | None, typer.Option(help="Also save the rows here.")] = None,
+    csv: report.CsvOption = None,
 ) -> None:
     """Fused norm, RoPE and FP8 quantisation, against jitted jnp and the bandwidth of a copy."""
     everything = cases(tokens or (8192 if target.local_gpu() else 64))

@@ -1,7 +1,6 @@
 """`jaxattn bench switches`: what each of the portable attention kernels' switches is worth on this device."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any
 
 import jax
@@ -22,7 +21,7 @@ def command(
     names: Annotated[
         list[str] | None, typer.Option("--case", help="A shape of `bench attention`, by its name. Repeatable.")
     ] = None,
-    csv: Annotated[Path | None, typer.Option(help="Also write the rows to this file.", dir_okay=False)] = None,
+    csv: report.CsvOption = None,
 ) -> None:
     """Portable attention with each switch on. A ratio is the time with all switches off over the time with it on."""
     cases = {case.name: case for case in all_cases()}

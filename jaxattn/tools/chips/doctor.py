@@ -18,7 +18,7 @@ from jaxattn.tools.chips import options
 from jaxattn.tools.chips.examples import EXAMPLES, Example
 from jaxattn.tools.chips.invariants import INVARIANTS, Pair
 from jaxattn.tools.explain import explain
-from jaxattn.tools.tuning.tuner import _setup
+from jaxattn.tools.tuning.tuner import describe_setup
 
 _SETTINGS = ("JAXATTN_", "TRITON_", "AMDGCN_", "HSA_OVERRIDE_")
 
@@ -53,7 +53,7 @@ def doctor(only: Annotated[str | None, typer.Option(help="Run the checks whose n
 def _facts() -> dict[str, str]:
     """No paths, so that it can be pasted anywhere."""
     arch, facts = target.current().likeliest, {"python": f"{platform.python_version()} on {platform.platform()}"}
-    facts |= _setup()
+    facts |= describe_setup()
     facts |= {
         each.name: each.version for each in metadata.distributions() if each.name.endswith(("-plugin", "_plugin"))
     }

@@ -12,7 +12,7 @@ import typer
 from jaxattn.configs.architectures import INTERPRETER, architecture
 from jaxattn.lowering import target
 from jaxattn.tools.chips import survey
-from jaxattn.tools.tuning.command import _extra_columns
+from jaxattn.tools.tuning.command import extra_columns
 
 Archs = Annotated[str | None, typer.Option("--arch", help="As in gfx942,sm90. The default is this machine's GPU.")]
 Units = Annotated[int | None, typer.Option(min=1, help="Compute units or SMs, if the card has fewer than the largest.")]
@@ -52,7 +52,7 @@ def chosen_kernels(
         raise ValueError("--only chooses among the typical calls, so it cannot go with --shapes or --shape")
     if columns and not (files or shapes):
         raise ValueError("--set adds columns to --shapes or --shape, and there is neither")
-    extra, skipped = _extra_columns(columns or []), list[str]()
+    extra, skipped = extra_columns(columns or []), list[str]()
 
     def given() -> survey.Calls:
         for path in files or []:

@@ -35,7 +35,7 @@ def command(
             raise ValueError(f"--log needs a run that measures, and a file in a folder that exists, got {log}")
         if log is not None and log.exists() and any(log.samefile(path) for path in files):
             raise ValueError(f"--log would overwrite the shape file {log}")
-        extra = _extra_columns(columns or [])
+        extra = extra_columns(columns or [])
         read = [shapes.read(path, extra) for path in files]
         for path, each in zip(files, read, strict=True):
             if each.unused_columns:
@@ -56,7 +56,7 @@ def command(
     raise typer.Exit(bool(unsupported) or any(outcome.failure for outcome in report))
 
 
-def _extra_columns(texts: list[str]) -> dict[str, list[str]]:
+def extra_columns(texts: list[str]) -> dict[str, list[str]]:
     extra = {}
     for text in texts:
         name, _, cells = text.partition("=")

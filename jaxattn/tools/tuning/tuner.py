@@ -103,7 +103,7 @@ class Tuner:
         console = Console(quiet=self._settings.quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
         if outcomes:
             console.print(f"{len(outcomes)} of {len(unique)} problems are in the table already.")
-        setup, saving = _setup(), threading.Lock()
+        setup, saving = describe_setup(), threading.Lock()
         with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console, transient=True) as bar:
             task = bar.add_task("Tuning", total=len(pending))
 
@@ -195,7 +195,7 @@ def _gpus(arch: Architecture) -> list[int | None]:
     return [device.local_hardware_id for device in devices if device.device_kind == devices[0].device_kind]
 
 
-def _setup() -> dict[str, str]:
+def describe_setup() -> dict[str, str]:
     device = jax.local_devices()[0]
     setup = {"card": device.device_kind, "platform": " ".join(device.client.platform_version.split())}
     # A checkout that is not installed has no version.
