@@ -5,12 +5,14 @@ there crashes the process. So the outer module gets one callback beforehand, whi
 """
 
 import functools
+import uuid
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
@@ -40,6 +42,17 @@ class Host:
                 HOST.reset(token)
 
         return served
+
+    @staticmethod
+    def uncached(ctx: mlir.LoweringRuleContext, values: Sequence[Any]) -> tuple[Any, ...]:
+        """The same values, marked so that no cache has this program. A host learns its launches while XLA compiles."""
+
+        def marked(x: jax.Array) -> jax.Array:
+            with set_xla_metadata(jaxattn_host=str(uuid.uuid4())):
+                return jax.lax.optimization_barrier(x)
+
+        first = ctx.replace(avals_in=ctx.avals_in[:1], avals_out=ctx.avals_in[:1])
+        return *mlir.lower_fun(marked, multiple_results=False)(first, values[0]), *values[1:]
 
     def _serve(self, number: np.ndarray, *operands: Any) -> tuple[np.ndarray, ...]:
         from jaxattn.lowering import interpreter  # Late, because it imports Triton.

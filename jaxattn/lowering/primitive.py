@@ -7,7 +7,6 @@ operand has the full size, or size 1 if every example shares it. `vmap` adds one
 import functools
 import hashlib
 import importlib.metadata
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
@@ -235,14 +234,17 @@ class Op(ABC):
         signature = self._signature(ctx.avals_in, call)
         if not partition.needs_partitioner(partition.mesh_of(ctx.avals_in)):
             return partition.lower_mapped(functools.partial(self._shard, self.bind, call), signature, ctx, values)
-        run, meaning = local, repr((importlib.metadata.version("jaxattn"), self.name, vars(call)))
+        run = local
         if platform == "cpu" and call.kernels_only:
-            # The host learns its launches while XLA compiles, so this program must never come from a cache.
-            run, meaning = Host(ctx.module_context).serving(local), str(uuid.uuid4())
-        fingerprint = hashlib.sha256(meaning.encode()).hexdigest()
-        return partition.lower_partitioned(
-            functools.partial(self._shard, run, call), signature, fingerprint, ctx, values
-        )
+            host = Host(ctx.module_context)
+            run, values = host.serving(local), host.uncached(ctx, values)
+        shard = functools.partial(self._shard, run, call)
+        return partition.lower_partitioned(shard, signature, self._fingerprint(call), ctx, values)
+
+    def _fingerprint(self, call: Call) -> str:
+        """It reaches the shard's collectives, which only meet if it is the same in every process."""
+        fields = vars(call) | {"target": call.target.architectures}  # The tables are known by their files.
+        return hashlib.sha256(repr((importlib.metadata.version("jaxattn"), self.name, fields)).encode()).hexdigest()
 
 
 def _instance(kind: type[Op]) -> Op:

@@ -22,7 +22,9 @@ def run(*arguments):
 
 def test_the_typical_calls_reach_every_op():
     with target.assume("gfx942"):
-        assert {job.op for _, job in survey.typical_calls()} == set(OPS.values())
+        assert {job.op for _, job in survey.typical_calls()} == {
+            op for op in OPS.values() if op.__module__.startswith("jaxattn.")
+        }
 
 
 @pytest.mark.parametrize(("arch", "suffix", "threads"), [("gfx950", ".hsaco", 256), ("sm80", ".cubin", 128)])

@@ -233,3 +233,10 @@ def test_partitioned_calls_that_differ_in_meaning_differ_in_their_text():
     texts = [jax.jit(function).lower(*arrays).as_text() for function in (causal, jaxattn.flash_attention)]
     marks = [text.partition("jaxattn = ")[2][:66] for text in texts]
     assert all(marks) and marks[0] != marks[1]
+
+
+def test_an_interpreted_partitioned_program_never_comes_from_a_cache():
+    arrays = put(LAYER.arrays, LAYER.specs, mesh("auto", (2, 2)))
+    texts = [jax.jit(functools.partial(causal, implementation="triton")).lower(*arrays).as_text() for _ in range(2)]
+    marks = [text.partition("jaxattn_host = ")[2][:38] for text in texts]
+    assert all(marks) and marks[0] != marks[1]

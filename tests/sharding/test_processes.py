@@ -14,7 +14,8 @@ from tests.accuracy import assert_same
 from tests.sharding.meshes import mesh, normal, put, with_gradients
 
 
-def test_two_processes():
+def test_two_processes(tmp_path):
+    """Each has tuned tables of its own, as on two hosts. That must not make their programs differ."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     # A proxy would otherwise be asked for the loopback address too.
@@ -22,12 +23,15 @@ def test_two_processes():
     workers = [
         subprocess.Popen(
             [sys.executable, "-m", __name__, str(port), str(rank)],
-            **{"env": os.environ | settings, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True},
+            env=os.environ | settings | {"JAXATTN_CONFIG_DIR": str(tmp_path / str(rank))},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
         )
         for rank in range(2)
     ]
     try:
-        outputs = [worker.communicate(timeout=240)[0] for worker in workers]
+        outputs = [worker.communicate(timeout=120)[0] for worker in workers]
     finally:
         for worker in workers:
             worker.kill()
