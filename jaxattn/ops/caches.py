@@ -21,9 +21,8 @@ def stored(**named: Any) -> tuple[list[Any], Any]:
                 check_scales_shape(x.scales.shape, x.shape, x.block)
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
-    return [arrays.get(name, x) for name, x in named.items()], next(
-        iter(arrays.values())
-    ).dtype if plain else jnp.dtype(jnp.bfloat16)
+    dtype = next((x.dtype for x in arrays.values()), jnp.dtype(jnp.bfloat16))
+    return [arrays.get(name, x) for name, x in named.items()], dtype
 
 
 def has_token_scales(x: Quantized, token_axes: int) -> bool:

@@ -126,9 +126,8 @@ class Layout:
         # With too few tiles in the last group, its heaviest would finish long after the rest.
         enough = self.arch.units * (1 if tiling.key_major else 2)
         together = max(together, cdiv(enough, programs)) if problem.uneven else 1
-        if (
-            tiling.chiplets > 1
-        ):  # Each takes a range of heads. A group that straddled two would leave one the heavy end.
+        # Each chiplet takes a range of heads. A group that straddled two would leave one the heavy end.
+        if tiling.chiplets > 1:
             share, most = cdiv(heads, tiling.chiplets), cdiv(together, tiling.chiplets)
             together = max(count for count in range(1, min(share, most) + 1) if share % count == 0)
         listed = None
