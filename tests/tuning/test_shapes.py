@@ -48,6 +48,12 @@ def test_aiter_files(listed):
     assert "line 2: there are no int8 kernels" in result.stderr and result.exit_code == 1
 
 
+@pytest.mark.parametrize("cell", ["#N/A", "#VALUE!", "#DIV/0!", "#NAME?"])
+def test_a_spreadsheet_error_is_no_comment(listed, cell):
+    result = listed(f"M,N,K\n#1,64,32\n{cell},64,32\n")
+    assert result.exit_code == 2 and "line 3" in result.stderr
+
+
 def test_columns_can_be_added(listed):
     assert len(listed("model,N,K\nx,64,32\n").stdout.splitlines()) == 13
     result = listed("N,K\n256,256\n", "--set", "M=1,16", "--set", "scaling=block", "--set=activation=swiglu")

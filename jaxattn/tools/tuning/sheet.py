@@ -13,6 +13,9 @@ MAX_BYTES = 2**24
 
 _FLAGS = dict.fromkeys(("true", "yes", "y", "1", "1.0"), True) | dict.fromkeys(("false", "no", "n", "0", "0.0"), False)
 
+_COMMENT = re.compile(r"#(?!(n/a|[a-z/0]+[!?])$)")
+"""A spreadsheet's error, such as #N/A or #VALUE!, stands for a value, and its row must not vanish."""
+
 
 @dataclass(frozen=True)
 class Row:
@@ -72,7 +75,7 @@ def _rows(path: Path, lines: list[str], start: int, names: list[str], delimiter:
     try:
         for raw in reader:
             cells = [cell.strip().lower() for cell in raw]
-            if not any(cells) or cells[0].startswith("#") or list(map(column_name, cells)) == names:
+            if not any(cells) or _COMMENT.match(cells[0]) or list(map(column_name, cells)) == names:
                 continue
             row = Row(
                 f"{path}, line {start + 1 + reader.line_num}", {n: c for n, c in zip(names, cells, strict=False) if c}
