@@ -43,6 +43,11 @@ def pieces(start: int, stop: int, group: int, width: int) -> tuple[Piece, ...]:
     return tuple(found)
 
 
+def packed_tiles(total: int, runs: int, tokens: int) -> int:
+    """The most tiles of `tokens` queries that runs of `total` queries in all can make."""
+    return min(total, total // tokens + runs)
+
+
 @dataclass(frozen=True)
 class DecodeProblem:
     sequences: int
@@ -119,7 +124,7 @@ class DecodeProblem:
         """For each lane. In a packed batch, an estimate."""
         tokens, _ = self.packing(block_rows)
         if self.packed:
-            return min(self.tokens, self.tokens // tokens + self.sequences)
+            return packed_tiles(self.tokens, self.sequences, tokens)
         return self.sequences * cdiv(self.tokens // self.sequences, tokens)
 
     def too_large(self) -> str | None:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxattn.configs.attention.decode_problem import packed_tiles
 from jaxattn.configs.tiles import cdiv
 
 _FEW = 512
@@ -41,11 +42,6 @@ def running_sum(x: Any) -> Any:
     if isinstance(x, np.ndarray) or x.shape[-1] > _FEW:
         return x.cumsum(-1, dtype=np.int32)
     return jnp.where(jnp.tri(x.shape[-1], dtype=bool), x[..., None, :], 0).sum(-1, dtype=jnp.int32)
-
-
-def packed_tiles(total: int, runs: int, tokens: int) -> int:
-    """The most tiles of `tokens` queries that runs of `total` queries in all can make."""
-    return min(total, total // tokens + runs)
 
 
 def cut(runs: Runs, tokens: int, total: int) -> Runs:

@@ -59,8 +59,8 @@ class Request:
         repeat = partition.outnumbered(operands.k, operands.q, -2)
 
         def function(operands: Operands) -> tuple[jax.Array, jax.Array]:
-            operands = fp8.dequantized(operands, self.options)
             if repeat:
+                operands = fp8.dequantized(operands, self.options)
                 heads = jnp.arange(q_heads) // (q_heads // kv_heads)
                 k, v = (x.astype(jnp.float32).take(heads, -2, mode="clip").astype(x.dtype) for x in operands[1:3])
                 operands = operands._replace(k=k, v=v)
