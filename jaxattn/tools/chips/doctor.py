@@ -14,9 +14,9 @@ import typer
 from jaxattn.configs.architectures import KIB
 from jaxattn.lowering import target
 from jaxattn.tools.bench import samples
-from jaxattn.tools.chips import options
 from jaxattn.tools.chips.examples import EXAMPLES, Example
 from jaxattn.tools.chips.invariants import INVARIANTS, Pair
+from jaxattn.tools.errors import errors_as_messages
 from jaxattn.tools.explain import explain
 from jaxattn.tools.tuning.tuner import describe_setup
 
@@ -28,7 +28,7 @@ type Check = Callable[[list[str]], str | None]
 
 def doctor(only: Annotated[str | None, typer.Option(help="Run the checks whose name holds this text.")] = None) -> None:
     """Runs every kernel family on this device against plain JAX and exact invariants. Exits with 1 on a mismatch."""
-    with options.errors_as_messages():
+    with errors_as_messages():
         checks = {name: check for name, check in _checks() if (only or "").lower() in name.lower()}
         if not checks:
             raise ValueError(f"--only must be part of a check's name, such as attention or gemm; got {only!r}")

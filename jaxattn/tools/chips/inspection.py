@@ -17,6 +17,7 @@ from jaxattn.lowering.launch import Launch
 from jaxattn.tools.bench.report import progress
 from jaxattn.tools.chips import options, survey
 from jaxattn.tools.chips.resources import Resources, resources
+from jaxattn.tools.errors import errors_as_messages
 
 _FIGURES = ("registers", "spilled bytes", "shared KiB", "programs a unit", "matrix instructions")
 
@@ -34,7 +35,7 @@ def inspect(
     workers: options.Workers = None,
 ) -> None:
     """Compiles kernels with no GPU, and shows what each uses. Without shapes, it takes typical calls of every op."""
-    with options.errors_as_messages():
+    with errors_as_messages():
         kernels, left_out = options.chosen_kernels(archs, units, files, shapes, columns, only)
         if dump:
             dump.mkdir(parents=True, exist_ok=True)

@@ -1,9 +1,7 @@
 """The options by which `inspect` and `precompile` are told which kernels are meant."""
 
-import contextlib
 import functools
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -26,15 +24,6 @@ Columns = Annotated[
 ]
 Only = Annotated[str | None, typer.Option(help="Of the typical calls, those whose name holds this text.")]
 Workers = Annotated[int | None, typer.Option(min=1, help="Processes. The default is one a core, up to 8.")]
-
-
-@contextlib.contextmanager
-def errors_as_messages() -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(2) from None
 
 
 def chosen_kernels(

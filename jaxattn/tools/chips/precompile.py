@@ -10,6 +10,7 @@ import typer
 from jaxattn.lowering import binaries
 from jaxattn.tools.bench.report import progress
 from jaxattn.tools.chips import options, survey
+from jaxattn.tools.errors import errors_as_messages
 
 
 def precompile(
@@ -23,7 +24,7 @@ def precompile(
     workers: options.Workers = None,
 ) -> None:
     """Builds kernels with no GPU. A process with JAXATTN_KERNEL_DIR=FOLDER then compiles none of them."""
-    with options.errors_as_messages():
+    with errors_as_messages():
         kernels, left_out = options.chosen_kernels(archs, units, files, shapes, columns, only)
         folder.mkdir(parents=True, exist_ok=True)
         built = sum(

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from jaxattn.tools.errors import errors_as_messages
 from jaxattn.tools.tuning import shapes, sheet, tuner
 from jaxattn.tools.tuning.outcomes import Report
 
@@ -29,7 +30,7 @@ def command(
 ) -> None:
     """Times the kernels and XLA on each shape, and saves the winners in your tuned table. Run it again to resume."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The workers need the memory.
-    try:
+    with errors_as_messages():
         settings = tuner.Settings(candidates, timeout, workers, retune)
         if log is not None and (dry_run or log.is_dir() or not log.parent.is_dir()):
             raise ValueError(f"--log needs a run that measures, and a file in a folder that exists, got {log}")
@@ -50,9 +51,6 @@ def command(
         report = tuner.Tuner(settings).run(jobs)
         if log is not None:
             _write_log(log, report)
-    except (OSError, ValueError) as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(2) from None
     raise typer.Exit(bool(unsupported) or any(outcome.failure for outcome in report))
 
 
