@@ -66,12 +66,16 @@ class Tables:
                 continue
             path = folder / table_file.file_name(arch)
             entries = _index(path, revision, op, registry.bucketed).get(table_file.key(op, wanted), {})
-            for tuned in _serving(size, entries):
-                entry, reason = entries[tuned], f"{whose} table"
-                if tuned != size:
-                    reason += f", at {registry.bucketed} = {tuned}"
-                if entry.get("use") == "xla":
-                    yield Choice(None, f"{reason}: plain JAX is faster", "tuned")
+            reasons = {
+                tuned: f"{whose} table" + ("" if tuned == size else f", at {registry.bucketed} = {tuned}")
+                for tuned in _serving(size, entries)
+            }
+            for tuned, reason in reasons.items():
+                # Part-filled tiles can undo a kernel's lead, so between tuned sizes it must have won on both sides.
+                for witness in [tuned] if size in entries else reasons:
+                    if entries[witness].get("use") == "xla":
+                        yield Choice(None, f"{reasons[witness]}: plain JAX is faster", "tuned")
+                entry = entries[tuned]
                 if "config" in entry:
                     try:
                         yield Choice(stored_config(entry, registry, problem, arch), reason, "tuned")

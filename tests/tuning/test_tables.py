@@ -56,6 +56,14 @@ def test_buckets(folder):
     assert chosen(40).reason == "your table, at m = 64"
 
 
+def test_between_tuned_sizes_a_kernel_must_have_won_on_both_sides(folder):
+    uses = {32: "xla", 64: "config", 128: "config", 256: "xla"}
+    save(folder, *(entry(m, PortableGemm(waves_per_eu=i), use) for i, (m, use) in enumerate(uses.items())))
+    assert [m for m in (32, 48, 64, 100, 128, 200, 256) if chosen(m).kernel != "xla"] == [64, 100, 128]
+    assert chosen(48).reason == "your table, at m = 32: plain JAX is faster"
+    assert chosen(48, implementation="triton").config.waves_per_eu == 1
+
+
 def test_an_m_far_from_any_tuned_one_takes_the_rule(folder):
     save(folder, entry(512, PortableGemm()))
     assert [chosen(m).source for m in (255, 256, 1023, 1024)] == ["rule", "tuned", "tuned", "rule"]

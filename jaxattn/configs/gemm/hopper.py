@@ -87,7 +87,13 @@ class HopperGemm(Config):
 
 def _filled(block_m: int, block_n: int, problem: GemmProblem, arch: Architecture) -> HopperGemm:
     """With as many stages as fit. Narrow tiles take longer steps, since each step has a fixed cost."""
-    depths = {96: 512, 192: 256, 384: 128} if problem.quantised else {128: 128, 384: 64}
+    depths = (
+        {96: 512, 192: 256, 384: 128}
+        if problem.quantised
+        else {80: 256, 128: 128, 384: 64}
+        if block_m == 16
+        else {128: 128, 384: 64}
+    )
     block_k = next(depth for rows, depth in depths.items() if max(block_m, 64) + block_n <= rows)
     configs = (HopperGemm(block_m, block_n, block_k, stages) for stages in range(MAX_STAGES, 1, -1))
     return next(config for config in configs if config.shared_memory(problem) <= arch.shared_memory)
@@ -97,14 +103,16 @@ def ranked(problem: GemmProblem, arch: Architecture) -> list[HopperGemm]:
     """Legal configs, the likeliest to be fastest first. Each tile comes unsplit, and with its best splits."""
 
     def time(config: HopperGemm) -> float:
-        return estimate(problem, arch, max(config.block_m, 64), config.block_n, config.splits)
+        return estimate(problem, arch, config.block_m, config.block_n, config.splits, least_rows=64)
 
     if ineligible(problem, arch):
         return []
-    heights = (16,) if problem.m <= 16 and not problem.transpose_a else (64,) if problem.m <= 64 else (64, 128)
+    heights: tuple[int, ...] = (64,) if problem.m <= 64 else (64, 128)
+    if not problem.transpose_a and (problem.m <= 16 or problem.tiles(16, 32) <= arch.units):
+        heights = (16,) if problem.m <= 16 else (16, *heights)
     configs: list[HopperGemm] = []
     for block_m in heights:
-        for block_n in (32, 64, 96, 128, 192, 256) if problem.quantised else (16, 32, 64, 128, 160, 192, 256):
+        for block_n in (32, 64, 96, 128, 192, 256) if problem.quantised else (16, 32, 64, 128, 144, 160, 192, 256):
             tile = _filled(block_m, block_n, problem, arch)
             if not tile.broken_limit(problem, arch):
                 counts = [splits for splits in (1, 2, 3, 4, 6, 8, 16) if not problem.bad_splits(splits, tile.block_k)]

@@ -82,12 +82,14 @@ def _slower(a: float, b: float) -> float:
     return float((a**4 + b**4) ** 0.25)
 
 
-def estimate(problem: GemmProblem, arch: Architecture, block_m: int, block_n: int, splits: int) -> float:
-    """Nanoseconds, for a tiling that has one program on a unit at a time."""
+def estimate(
+    problem: GemmProblem, arch: Architecture, block_m: int, block_n: int, splits: int, least_rows: int = 0
+) -> float:
+    """Nanoseconds, for a tiling that has one program on a unit at a time, and multiplies `least_rows` or more."""
     (a_size, b_size), m, n, k = problem.itemsizes, problem.m, problem.n, problem.k
     tiles, rows = problem.tiles(block_m, block_n) * splits, min(block_m, m)
     waves = cdiv(tiles, arch.units)
-    multiply = block_m * block_n * max(a_size, b_size) / _UNIT_FLOPS
+    multiply = max(block_m, least_rows) * block_n * max(a_size, b_size) / _UNIT_FLOPS
     load = (rows * a_size + block_n * b_size) / min(_UNIT_BYTES, _L2_BYTES * arch.units * waves / tiles)
     if block_n.bit_count() > 1:  # It takes two copies.
         load *= 1.22

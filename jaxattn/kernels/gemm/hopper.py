@@ -85,10 +85,23 @@ def _first_column(tile: Tile, grid: Grid, PART: gl.constexpr, plan: gl.constexpr
 
 
 @gluon.jit
-def _load(a: tma.tensor_descriptor, b: gl.tuple, queue: Queue, grid: Grid, plan: gl.constexpr) -> None:
+def _b_scale_pointer(
+    extras: Extras, tile: Tile, grid: Grid, PART: gl.constexpr, PARTS: gl.constexpr, plan: gl.constexpr
+) -> gl.tensor:
+    width = PARTS // len(plan.widths) * grid.n
+    return scale_pointers(extras.b_scales, tile.example, _first_column(tile, grid, PART, plan), width)
+
+
+@gluon.jit
+def _load(a: tma.tensor_descriptor, b: gl.tuple, queue: Queue, extras: Extras, grid: Grid, plan: gl.constexpr) -> None:
     n = 0
     for index in range(gl.program_id(0), grid.total, gl.num_programs(0)):
         tile = locate(index, grid, plan.block_m, plan.block_n)
+        if extras.b_scales is not None:  # Or each tile would begin by waiting for memory.
+            for part in gl.static_range(len(b)):
+                gl.inline_asm(
+                    "prefetch.global.L1 [$0];", "l", [_b_scale_pointer(extras, tile, grid, part, len(b), plan)]
+                )
         for step in range(tile.first, tile.stop):
             depth = step * plan.block_k
             barrier = reserve(queue.ring, n, _step_bytes(a, b, len(queue.a)))
@@ -209,7 +222,7 @@ def _scaled_product(
     acc, b_pointers = (), ()
     for part in gl.static_range(PARTS):
         acc += (_zeros(queue, part, plan),)
-        b_pointers += (scale_pointers(extras.b_scales, tile.example, _first_column(tile, grid, part, plan), width),)
+        b_pointers += (_b_scale_pointer(extras, tile, grid, part, PARTS, plan),)
     a_pointers = scale_pointers(extras.a_scales, tile.example, _numbers(tile.row + GROUP * ROWS, acc[0], 0), grid.m)
     a_next = _step_scales(a_pointers, extras.a_scales, tile.first, grid, plan)
     b_next = [_step_scales(pointer, extras.b_scales, tile.first, grid, plan) for pointer in b_pointers]  # type: ignore[var-annotated]
@@ -296,14 +309,16 @@ def gemm_sm90(
     queue = Queue(make_ring(plan.stages, 1, 4 * GROUPS), a_buffers, b_buffers)
     if GROUPS == 1:
         gl.warp_specialize(
-            [(_multiply, (queue, extras, grid, out, staging, 0, plan)), (_load, (a, b, queue, grid, plan))], [1], [40]
+            [(_multiply, (queue, extras, grid, out, staging, 0, plan)), (_load, (a, b, queue, extras, grid, plan))],
+            [1],
+            [40],
         )
     else:
         gl.warp_specialize(
             [
                 (_multiply, (queue, extras, grid, out, staging, 0, plan)),
                 (_multiply, (queue, extras, grid, out, staging, 1, plan)),
-                (_load, (a, b, queue, grid, plan)),
+                (_load, (a, b, queue, extras, grid, plan)),
             ],
             [4, 1],
             [232, 40],
