@@ -2,6 +2,7 @@
 
 from jaxattn.configs.attention.decode import DecodeAttention
 from jaxattn.configs.attention.hopper import HopperAttention, HopperAttentionGrad
+from jaxattn.configs.attention.latent import HopperLatentAttention
 from jaxattn.configs.attention.portable import PortableAttention, PortableAttentionGrad
 from jaxattn.configs.gemm.hopper import HopperGemm
 from jaxattn.configs.gemm.portable import PortableGemm
@@ -30,6 +31,7 @@ __all__ = [
     "HopperAttention",
     "HopperAttentionGrad",
     "HopperGemm",
+    "HopperLatentAttention",
     "PortableAttention",
     "PortableAttentionGrad",
     "PortableGemm",

@@ -19,6 +19,7 @@ import triton.language as tl
 from triton.experimental.gluon import GluonJITFunction
 
 from jaxattn.configs.architectures import architecture
+from jaxattn.kernels.attention.hopper.lazy_softmax import LARGEST_SUM
 from jaxattn.lowering import interpreter, primitive, target
 from jaxattn.lowering.launch import TRITON_TYPES, Descriptor
 
@@ -122,11 +123,11 @@ def warp_specialize(roles, warps, registers):
 def inline_asm(text, constraints="", arguments=(), result_type=None):
     text = getattr(text, "value", text)
     if not isinstance(text, str):  # The lazy softmax's vote.
-        exponents, peak = map(numbers, arguments)
-        return interpreter.as_tensor(np.array(not np.signbit(exponents).all() or np.isneginf(peak).any(), np.int32))
+        sums, peak = map(numbers, arguments)
+        return interpreter.as_tensor(np.array((sums >= LARGEST_SUM.value).any() or np.isneginf(peak).any(), np.int32))
     if text.startswith("redux"):
         return arguments[0]
-    if "%tid.x" in text:  # Turns between the warpgroups of one role, which here are one thread.
+    if "%tid.x" in text or "prefetch" in text:  # The first takes turns within one role, which here is one thread.
         return None
     if "try_wait" in text:
         barrier, phase = arguments[0].array[0], integer(arguments[1])
@@ -194,6 +195,10 @@ def store_wait(outstanding):
         ROLE.stores.pop(0)()
 
 
+def gather(buffer, pointers, mask, cache_modifier):
+    buffer.store(tl.load(pointers, mask, 0.0))
+
+
 class Language(types.SimpleNamespace):
     """Gluon's language: Triton's, less the layouts."""
 
@@ -225,6 +230,12 @@ STAND_INS = {
         async_atomic_add=functools.partial(async_store, add=True),
         store_wait=store_wait,
     ),
+    "async_copy": Language(
+        async_load=gather,
+        mbarrier_arrive=lambda barrier, increment_count: barrier.array[0].signal(32 * ROLE.warps),
+        commit_group=lambda: None,
+        wait_group=lambda outstanding: None,
+    ),
     "fence_async_shared": lambda: None,
     "warpgroup_mma": Mma,
     "warpgroup_mma_wait": warpgroup_mma_wait,
@@ -244,7 +255,6 @@ def run(launch, *operands):
     with interpreter.interpreting(arrays) as scope:
         scope.set_attr(GluonJITFunction, "__call__", lambda self, *args, **kw: simulated(self.fn)(*args, **kw))
         scope.set_attr(tl.block_type, "layout", None)
-        scope.set_attr(tl.constexpr, "__rmod__", lambda self, other: other % self.value)
         arguments = jax.tree.map(
             lambda x: TensorMap(x, arrays[x.base]) if isinstance(x, Descriptor) else x,
             interpreter.kernel_arguments(launch, arrays),

@@ -1,6 +1,7 @@
 """A decoder's self-attention layer."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -23,6 +24,9 @@ from jaxattn.ops.rope import DEFAULT_EPS, qk_norm_rope_quant
 
 _NONE: Mapping[str, Any] = MappingProxyType({})
 _LECUN = nnx.initializers.lecun_normal()
+_FEW_TOKENS = 64
+"""Up to so many, launches cost more than the work. XLA then merges the products of q, k and v into one, and fuses RoPE
+with the writes to the cache."""
 
 
 class Attention(nnx.Module):
@@ -121,7 +125,7 @@ class Attention(nnx.Module):
 
         def projection(inputs: tuple[int, ...], outputs: tuple[int, ...], **options: Any) -> Projection:
             shared = {"use_bias": use_bias, "dtype": dtype, "param_dtype": param_dtype, "precision": precision}
-            return Projection(inputs, outputs, implementation, rngs=rngs, **shared, **options)
+            return Projection(inputs, outputs, rngs=rngs, **shared, **options)
 
         self.query, self.key, self.value = (
             projection(
@@ -206,13 +210,16 @@ class Attention(nnx.Module):
             raise ValueError("positions have no effect with rope=None")
         if positions is None and cache is not None:
             positions = cache.positions(x.shape[-2])
-        q, k, v = (project(x, qkv_sharding) for project in (self.query, self.key, self.value))
-        q, k = self._normalised_and_turned(q, k, positions)
+        lead_up = self.implementation or ("xla" if math.prod(x.shape[:-1]) <= _FEW_TOKENS else None)
+        q, k, v = (each(x, qkv_sharding, implementation=lead_up) for each in (self.query, self.key, self.value))
+        if self.query_scale is not None:  # XLA would take several launches for the norms.
+            lead_up = self.implementation
+        q, k = self._normalised_and_turned(q, k, positions, lead_up)
         options: dict[str, Any] = {"scale": self.scale, "window": self.window, "softcap": self.softcap}
         options |= {"sinks": _value(self.sinks), "implementation": self.implementation}
         with matmul_precision(self.precision):
             if cache is not None:
-                out = cache.attend(q, k, v, lengths, **options)
+                out = cache.attend(q, k, v, lengths, lead_up, **options)
             else:
                 if dropping:
                     options |= {"dropout_rate": self.dropout_rate, "dropout_key": self._dropout_key(rngs)}
@@ -226,7 +233,8 @@ class Attention(nnx.Module):
                     deterministic_grad=self.deterministic_grad,
                     **options,
                 )
-        return self.out(out, out_sharding)
+        y = self.out(out, out_sharding, implementation=self.implementation)
+        return y if cache is None else cache.spoil_overgrown(y)
 
     def _cache_for(self, x: jax.Array, segment_ids: Any, dropping: bool) -> PagedCache:
         if self.cache is None:
@@ -248,7 +256,9 @@ class Attention(nnx.Module):
             raise ValueError("dropout needs rngs in each call, since the layer was made with keep_rngs=False")
         return stream()
 
-    def _normalised_and_turned(self, q: jax.Array, k: jax.Array, positions: Any) -> tuple[jax.Array, jax.Array]:
+    def _normalised_and_turned(
+        self, q: jax.Array, k: jax.Array, positions: Any, implementation: arguments.Implementation
+    ) -> tuple[jax.Array, jax.Array]:
         if not self.frequencies and self.query_scale is None:
             return q, k
         fused = functools.partial(
@@ -258,7 +268,7 @@ class Attention(nnx.Module):
             k_weight=_value(self.key_scale),
             eps=self.norm_eps,
             interleaved=self.rope_interleaved,
-            implementation=self.implementation,
+            implementation=implementation,
         )
         return rotary.turn(fused, q, k, positions, self.frequencies)
 

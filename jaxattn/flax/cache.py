@@ -10,11 +10,10 @@ from jax.typing import DTypeLike
 
 from jaxattn.configs.tiles import cdiv
 from jaxattn.lowering.quantized import FP8_DTYPES, Quantized
-from jaxattn.ops.arguments import KERNEL_DTYPES, Implementation
+from jaxattn.ops.arguments import KERNEL_DTYPES, Implementation, one_of
 from jaxattn.ops.attention.options import clamp, integers
 from jaxattn.ops.attention.paged import paged_attention
 from jaxattn.ops.pages import write_pages
-from jaxattn.ops.quantize import one_of
 
 
 class Pages(nnx.Module):
@@ -55,21 +54,27 @@ class PagedCache(nnx.Module):
         """Of each sequence's next `count` tokens."""
         return self.lengths[...][:, None] + jnp.arange(count, dtype=jnp.int32)
 
-    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, counts: Any, **options: Any) -> jax.Array:
+    def attend(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, counts: Any, writer: Implementation, **options: Any
+    ) -> jax.Array:
         """Stores the first `counts` tokens of each sequence, and runs `paged_attention` with `options`."""
         dtype, count = q.dtype, q.shape[1]
         if self.keys.scales is None:
             q, k, v = (x.astype(self.keys.values.dtype) for x in (q, k, v))
+        else:  # XLA would take several launches to quantise.
+            writer = options["implementation"]
         if counts is not None:
             counts = clamp(integers("lengths", counts, q.shape[:1]), 0, count)
         lengths = self.lengths[...] + (count if counts is None else counts)
         slots = self._slots(self.positions(count), lengths)
         self.lengths.set_value(lengths)
-        keys, values = (
-            pages.write(x, slots, options["implementation"]) for pages, x in ((self.keys, k), (self.values, v))
-        )
+        keys, values = self.keys.write(k, slots, writer), self.values.write(v, slots, writer)
         out = paged_attention(q, keys, values, self.block_table[...], lengths, q_lengths=counts, **options)
-        return jnp.where((lengths > self.max_length)[:, None, None, None], jnp.nan, out.astype(dtype))
+        return out.astype(dtype)
+
+    def spoil_overgrown(self, y: jax.Array) -> jax.Array:
+        """`y [batch, S, features]`, with NaN for each sequence that has outgrown the cache."""
+        return jnp.where((self.lengths[...] > self.max_length)[:, None, None], jnp.nan, y)
 
     def _slots(self, positions: jax.Array, lengths: jax.Array) -> jax.Array:
         """-1 for padding, and for what does not fit."""

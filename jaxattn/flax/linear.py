@@ -50,18 +50,11 @@ class Linear(nnx.Linear):
 class Projection(nnx.LinearGeneral):
     """Attention's projections, whose kernels keep the heads on an axis of their own, as Flax's do."""
 
-    def __init__(
-        self,
-        in_features: tuple[int, ...],
-        out_features: tuple[int, ...],
-        implementation: Implementation,
-        **options: Any,
-    ) -> None:
+    def __init__(self, in_features: tuple[int, ...], out_features: tuple[int, ...], **options: Any) -> None:
         super().__init__(in_features, out_features, axis=tuple(range(-len(in_features), 0)), **options)
-        self.implementation = implementation
 
-    def __call__(self, inputs: ArrayLike, out_sharding: Any = None) -> jax.Array:
-        y = _product(self, inputs, self.in_features, implementation=self.implementation)
+    def __call__(self, inputs: ArrayLike, out_sharding: Any = None, implementation: Implementation = None) -> jax.Array:
+        y = _product(self, inputs, self.in_features, implementation=implementation)
         return _resharded(y.reshape(*y.shape[:-1], *self.out_features), out_sharding)
 
 

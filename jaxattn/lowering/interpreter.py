@@ -101,6 +101,7 @@ def interpreting(arrays: dict[Buffer, np.ndarray]) -> Iterator[Any]:
             )
             scope.set_attr(builder, "options", options)
             scope.set_attr(tl, "inline_asm_elementwise", _inline_assembly)
+            scope.set_attr(tl.constexpr, "__rmod__", lambda self, other: other % self.value)
             _repair_narrow_floats(scope)
             _check_bounds(scope, arrays)
             yield scope

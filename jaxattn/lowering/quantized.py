@@ -153,7 +153,8 @@ class Scheme:
         scales = self.find_scales(x) if scales is None else scales
         largest = float(jnp.finfo(self.dtype).max)
         values = jnp.clip(x.astype(jnp.float32) / _spread(scales, x.shape, self.block), -largest, largest)
-        return Quantized(values.astype(self.dtype), scales, self.block)
+        # On a GPU, XLA would drop this rounding if the same program widened the values again.
+        return Quantized(jax.lax.optimization_barrier(values.astype(self.dtype)), scales, self.block)
 
 
 def _split_shape(shape: tuple[int, ...], block: Block) -> list[tuple[int, int]]:

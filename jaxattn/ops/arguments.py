@@ -1,5 +1,6 @@
 """Checks that all ops share. Each error names the argument, what came and what is expected."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
@@ -62,6 +63,16 @@ def static_number(name: str, value: Any) -> float:
     if not np.isfinite(value):
         raise ValueError(f"{name} must be finite, got {value}")
     return float(value)
+
+
+def one_of(name: str, value: Any, allowed: Sequence[np.dtype]) -> np.dtype:
+    try:
+        value = jnp.dtype(value)
+    except (TypeError, ValueError):
+        value = repr(value)
+    if not isinstance(value, np.dtype) or value not in allowed:
+        raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}, got {value}")
+    return value
 
 
 def check_implementation(implementation: Any, config: Any) -> None:

@@ -16,7 +16,6 @@ from jaxattn.lowering.gemm.primitive import gemm_op
 from jaxattn.lowering.primitive import vary_together
 from jaxattn.lowering.quantized import Quantized
 from jaxattn.ops import arguments
-from jaxattn.ops.quantize import one_of
 
 type Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "swiglu"]
 
@@ -56,7 +55,7 @@ def gemm(
     dtype = plain.plain_dtype(operands.a, operands.b)
     allowed = [np.dtype(each) for each in arguments.KERNEL_DTYPES]
     options = Options(
-        dtype if out_dtype is None else one_of("out_dtype", out_dtype, allowed),
+        dtype if out_dtype is None else arguments.one_of("out_dtype", out_dtype, allowed),
         transpose_b=transpose_b,
         activation=activation,
         exact=arguments.needs_true_fp32(dtype),

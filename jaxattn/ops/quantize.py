@@ -1,14 +1,11 @@
-"""`quantize`, and the checks and the refusal of derivatives that every quantising op needs."""
+"""`quantize`."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
 from jaxattn.configs.quantize import QuantizeConfig
 from jaxattn.lowering import quantized
@@ -16,6 +13,7 @@ from jaxattn.lowering.primitive import vary_together
 from jaxattn.lowering.quantize import Operands, quantize_op
 from jaxattn.lowering.quantized import E8M0, FP8_DTYPES, SCALE_DTYPES, Quantized, Scheme
 from jaxattn.ops import arguments
+from jaxattn.ops.derivatives import not_differentiable
 
 
 def quantize(
@@ -46,8 +44,8 @@ def quantize(
     [x] = arguments.float_operands(x=x)
     block = quantized.checked_block(block)
     quantized.scales_shape(x.shape, block)  # Checks the block's rank.
-    dtype = quantized.fp8_dtype() if dtype is None else one_of("dtype", dtype, FP8_DTYPES)
-    scale_dtype = one_of("scale_dtype", scale_dtype, SCALE_DTYPES)
+    dtype = quantized.fp8_dtype() if dtype is None else arguments.one_of("dtype", dtype, FP8_DTYPES)
+    scale_dtype = arguments.one_of("scale_dtype", scale_dtype, SCALE_DTYPES)
     if scales is not None:
         scales = _given_scales(scales, scale_dtype)
         quantized.check_scales_shape(scales.shape, x.shape, block)
@@ -71,49 +69,3 @@ def _given_scales(value: Any, scale_dtype: np.dtype) -> jax.Array:
     if scale_dtype == E8M0:
         raise TypeError(f"scales are used as given, so they must be of scale_dtype, {E8M0}, got {scales.dtype}")
     return scales.astype(jnp.float32)
-
-
-def one_of(name: str, value: Any, allowed: Sequence[np.dtype]) -> np.dtype:
-    try:
-        value = jnp.dtype(value)
-    except (TypeError, ValueError):
-        value = repr(value)
-    if not isinstance(value, np.dtype) or value not in allowed:
-        raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}, got {value}")
-    return value
-
-
-def _refuse(*_: Any) -> NoReturn:
-    raise TypeError("a Quantized result has no derivative; to treat it as a constant, use jax.lax.stop_gradient on it")
-
-
-def _transpose(cotangent: Any, *operands: Any) -> list[None]:
-    return [None] * len(operands) if isinstance(cotangent, ad.Zero) else _refuse()
-
-
-def _batch(operands: Sequence[Any], axes: Sequence[int | None]) -> tuple[Any, int | None]:
-    return _no_tangent_p.bind(*operands), axes[0]
-
-
-# The tangent of its first operand, made from the others. It raises only if something uses it, so a function may return
-# a quantised array next to a loss that it differentiates.
-_no_tangent_p = Primitive("jaxattn_no_derivative")
-_no_tangent_p.def_abstract_eval(lambda primal, *_: primal)
-_no_tangent_p.def_impl(_refuse)
-mlir.register_lowering(_no_tangent_p, _refuse)
-ad.primitive_transposes[_no_tangent_p] = _transpose
-batching.primitive_batchers[_no_tangent_p] = _batch
-
-
-@jax.custom_jvp
-def not_differentiable(result: Quantized, sources: Any) -> Quantized:
-    """Returns `result`, which was made from `stop_gradient(sources)`, with a derivative that raises."""
-    return result
-
-
-def _jvp(primals: Any, tangents: Any) -> Any:
-    moving = [tangent for tangent in jax.tree.leaves(tangents[1]) if not isinstance(tangent, SymbolicZero)]
-    return not_differentiable(*primals), jax.tree.map(lambda leaf: _no_tangent_p.bind(leaf, *moving), primals[0])
-
-
-not_differentiable.defjvp(_jvp, symbolic_zeros=True)

@@ -17,8 +17,7 @@ from jaxattn.lowering.quantized import E8M0, FP8_DTYPES, SCALE_DTYPES, Quantized
 from jaxattn.lowering.rope import backward_op, forward_op, refuse_table_derivatives, rotation_op
 from jaxattn.lowering.rope_plain import Angles, Operands, Options, Stream
 from jaxattn.ops import arguments
-from jaxattn.ops.derivatives import reverse_only
-from jaxattn.ops.quantize import not_differentiable, one_of
+from jaxattn.ops.derivatives import not_differentiable, reverse_only
 
 DEFAULT_EPS = 1e-6
 
@@ -243,14 +242,15 @@ def _eps(norm: Any, eps: Any) -> float | None:
 
 
 def _schemes(x: jax.Array, group_size: Any, scale_dtype: Any, **named: Any) -> tuple[Scheme | None, ...]:
-    scale_dtype = one_of("scale_dtype", scale_dtype, SCALE_DTYPES)
+    scale_dtype = arguments.one_of("scale_dtype", scale_dtype, SCALE_DTYPES)
     if group_size is not None:
         if not isinstance(group_size, int | np.integer) or isinstance(group_size, bool):
             raise TypeError(f"group_size must be a static integer or None, got {type(group_size).__name__}")
         if group_size < 1 or x.shape[-1] % group_size:
             raise ValueError(f"group_size must divide the head dimension, {x.shape[-1]}, got {group_size}")
     dtypes = [
-        x.dtype if value is None else one_of(name, value, (*FP8_DTYPES, x.dtype)) for name, value in named.items()
+        x.dtype if value is None else arguments.one_of(name, value, (*FP8_DTYPES, x.dtype))
+        for name, value in named.items()
     ]
     if all(dtype == x.dtype for dtype in dtypes) and (group_size is not None or scale_dtype == E8M0):
         option = f"scale_dtype={scale_dtype}" if group_size is None else f"group_size={group_size}"

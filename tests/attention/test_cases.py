@@ -1,6 +1,7 @@
 """Every implementation against the oracle."""
 
 import contextlib
+from dataclasses import dataclass
 
 import hypothesis
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import pytest
 from hypothesis import strategies as st
 
 from jaxattn import HopperAttention, HopperAttentionGrad, PortableAttention, PortableAttentionGrad
-from tests.attention.cases import CASES, KEY, case, check, ints
+from tests.attention.cases import CASES, KEY, Case, case, check, ints
 from tests.attention.families import KERNELS, ON_SM90, sm90_kernels
 
 # The simulator is slow. These reach every branch of the sm90 kernels.
@@ -59,6 +60,23 @@ def test_forced_configs_give_the_same_results_and_dropout_mask(config):
     forced = case(1, 200, heads=(2, 1), causal=True, sinks=np.float32([1, 0]), dropout_rate=0.3, dropout_key=KEY)
     with contextlib.nullcontext() if config[0].portable else sm90_kernels():
         check(forced, config=config)
+
+
+@dataclass(eq=False)
+class Leaping(Case):
+    """From one block of keys to the next, some rows' scores leap by a little, by a lot, and past the range of fp32."""
+
+    def arrays(self):
+        inputs, *cotangents = super().arrays()
+        inputs["q"][..., 0] = np.resize([0, 8, -8, 0.5], self.q_size)[:, None]
+        inputs["k"][..., 0] = np.repeat([-4, 0, 12, 1, 120], 128)[:, None]
+        return inputs, *cotangents
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_the_lazy_softmax_follows_scores_that_leap(dtype):
+    with sm90_kernels():
+        check(Leaping(1, 128, 640, heads=(1, 1), dtype=dtype), config=HopperAttention(lazy_softmax=True))
 
 
 @st.composite

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import jaxattn
+from tests.accuracy import assert_same
 from tests.attention.cases import RANDOM, ints, normal
-from tests.attention.test_transforms import assert_same, true_float32  # noqa: F401
+from tests.attention.test_transforms import true_float32  # noqa: F401
 
 Q, K, V = normal(2, 20, 4, 16), normal(2, 33, 2, 16), normal(2, 33, 2, 16)
 
@@ -59,6 +60,14 @@ def test_drop_in_has_the_signature_of_jax_nn():
         return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
 
     assert described(jaxattn.dot_product_attention)[:-1] == described(jax.nn.dot_product_attention)
+
+
+@pytest.mark.parametrize("residual", [False, True])
+def test_drop_in_writes_lse_only_for_a_residual(residual):
+    x = jax.ShapeDtypeStruct((2, 1024, 32, 64), jnp.bfloat16)
+    call = functools.partial(jaxattn.dot_product_attention, is_causal=True, return_residual=residual)
+    [record] = jaxattn.explain(call, x, x, x, arch="sm90")
+    assert sum(buffer.dtype == jnp.float32 for buffer in record.launch.results) == residual
 
 
 def test_drop_in_gives_zeros_for_a_fully_masked_row():

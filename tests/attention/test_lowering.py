@@ -10,7 +10,7 @@ from jaxattn.configs.architectures import ARCHITECTURES
 from jaxattn.lowering import gpu, target
 from tests.attention.cases import CASES, program
 from tests.attention.cases import case as make_case
-from tests.targets import on
+from tests.targets import lowered_for, on
 
 TRAINING = make_case(2, 4096, heads=(8, 2), dims=(128, 128), causal=True)
 
@@ -21,10 +21,8 @@ def abstract(case):
 
 
 def lower(case, arch, monkeypatch):
-    monkeypatch.setenv("JAXATTN_ARCH", arch)
-    monkeypatch.setattr(target, "local_gpu", lambda: None)
     run, arguments = abstract(case)
-    text = jax.jit(run).trace(*arguments).lower(lowering_platforms=(ARCHITECTURES[arch].platform,)).as_text()
+    text = lowered_for(arch, jax.jit(run), arguments, monkeypatch).as_text()
     assert text.count("custom_call @triton_kernel_call") == len(jaxattn.explain(run, *arguments)) >= 4
 
 

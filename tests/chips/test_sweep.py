@@ -118,6 +118,13 @@ def test_a_sample_of_kernels(arch, calls):
 
 
 @pytest.mark.lowering("rocm")
+@pytest.mark.parametrize("arch", INSTINCT)
+def test_fp8_attention_has_registers_for_its_scales(arch):
+    kernels = survey.kernels(arch, None, CALLS["typical"], pytest.fail)
+    assert_faultless([kernel for kernel in kernels if kernel.label == "attention, fp8"])
+
+
+@pytest.mark.lowering("rocm")
 def test_the_sweep_finds_spills_and_narrow_loads():
     [kernel] = survey.kernels("gfx942", None, lambda: survey.shape_calls("m=128,n=129,k=63", {}, pytest.fail), print)
     greedy = replace(kernel.job.call, config=PortableGemm(128, 128, 16, 4, 1, waves_per_eu=8))

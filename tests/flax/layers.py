@@ -6,9 +6,9 @@ import numpy as np
 from flax import nnx
 
 from jaxattn.flax import Attention
-from tests import rope_oracle
 from tests.accuracy import assert_accurate
 from tests.attention import oracle
+from tests.rope import oracle as rope_oracle
 
 X = np.random.default_rng(0).normal(size=(2, 12, 24)).astype(np.float32)
 SEGMENTS = np.array([[0] * 5 + [1] * 7, [2] * 9 + [1] * 3])

@@ -132,6 +132,17 @@ def test_linen_decodes_through_the_bridge():
     assert_as_expected(got, twin, {"rope_dim": 6})
 
 
+@pytest.mark.parametrize(
+    ("tokens", "qk_norm", "kernels"), [(1, False, 0), (1, True, 3), (40, False, 3)], ids=["few", "normalised", "many"]
+)
+def test_rope_and_writes_of_a_few_tokens_are_left_to_xla(tokens, qk_norm, kernels):
+    def step(x):
+        return Attention(2, 64, qk_norm=qk_norm, cache_shape=(2, 64), rngs=nnx.Rngs(0))(x, decode=True)
+
+    records = jaxattn.explain(step, jnp.ones((2, tokens, 64)), arch="sm90")
+    assert sum(record.kernel in ("rope_forward", "write_rows") for record in records) == kernels
+
+
 def test_every_op_reaches_a_kernel():
     layer = make(dtype=jnp.bfloat16, implementation="triton", **EVERYTHING)
     records = jaxattn.explain(jax.grad(lambda layer: layer(X).sum().astype(float)), layer, arch="sm90")

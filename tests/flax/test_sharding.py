@@ -1,5 +1,3 @@
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +8,7 @@ from jax.sharding import AxisType
 from jaxattn.flax import Attention, Linear, attention_fn
 from tests.accuracy import assert_accurate
 from tests.flax.layers import EVERYTHING, POSITIONS, SEGMENTS, X, assert_as_expected, make
+from tests.sharding.meshes import collectives
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 
@@ -39,10 +38,6 @@ def sharded_twin(layer, **options):
     return twin
 
 
-def collectives(program):
-    return set(re.findall(r"\b(all-\w+|all-to-all|collective-permute)(?:-start)?\(", program.as_text()))
-
-
 def step(layer, x, ids):
     out, pull = jax.vjp(lambda layer: layer(x, segment_ids=ids, positions=POSITIONS), layer)
     return out, pull(out)[0]
@@ -60,7 +55,7 @@ def test_training_needs_only_sums(mesh, unsharded_gradients):
         arguments = sharded_twin(layer, dtype=jnp.float16, **EVERYTHING), *jax.device_put((X, SEGMENTS), jax.P("data"))
         program = jax.jit(step).lower(*arguments).compile()
         out, gradients = program(*arguments)
-    assert collectives(program) == {"all-reduce"}
+    assert set(collectives(program)) == {"all-reduce"}
     assert gradients.key.kernel[...].addressable_shards[0].data.shape == (24, 1, 16)
     assert_as_expected(np.asarray(out), layer, EVERYTHING, segment_ids=SEGMENTS, positions=POSITIONS)
     for leaves in zip(*map(jax.tree.leaves, (gradients, *unsharded_gradients)), strict=True):
@@ -75,7 +70,7 @@ def test_the_cache_is_split_by_heads(mesh):
         program = jax.jit(lambda layer, x: (layer(x, decode=True), layer)).lower(twin, X[:, :6]).compile()
         first, twin = program(twin, X[:, :6])
         second, twin = program(twin, X[:, 6:])
-    assert collectives(program) == {"all-reduce"}
+    assert set(collectives(program)) == {"all-reduce"}
     assert twin.cache.keys.values[...].addressable_shards[0].data.shape == (6, 4, 1, 16)
     assert_as_expected(np.concatenate([first, second], 1), layer, EVERYTHING)
 

@@ -95,10 +95,11 @@ PREFILL = case(1, 70, 100, heads=(2, 1), dims=(32, 32), causal=True)
         (CASES["everything-64"], (ROWS, ROWS, ROWS), "sm90", {"implementation": "triton"}),
         (PREFILL, (((32, 1, None), FNUZ, E8M0), ((None,) * 4, FNUZ), None), "gfx942", {"implementation": "triton"}),
         (PREFILL, (None, ((16,),), ((None, None, None),)), "sm90", {}),
-        (PREFILL, (ROWS, ROWS, ROWS), None, {"config": HopperAttention()}),
+        (CASES["everything-64"], (ROWS, ROWS, None), None, {}),
+        (PREFILL, (((16,),), ROWS, ROWS), None, {"config": HopperAttention()}),
         (EVERYTHING, (ROWS, ROWS, ((64, None, 16), FNUZ)), "sm90", {"config": DecodeAttention(stages=1, shares=2)}),
     ],
-    ids=["fp8-products", "coarse-scales", "plain", "sm90", "decode"],
+    ids=["fp8-products", "coarse-scales", "plain", "sm90-fp8-products", "sm90-widened", "decode"],
 )
 def test_quantized_operands(problem, schemes, where, how):
     pairs = [
@@ -110,6 +111,20 @@ def test_quantized_operands(problem, schemes, where, how):
         got = jax.jit(lambda x: attend(x, problem.options, **how))(dict(zip("qkv", inputs, strict=True)))
     keep = dropout_mask(problem, problem.kv_size) if "dropout_rate" in problem.options else None
     check_dense(got, *numbers, problem.options, jnp.bfloat16, keep)
+
+
+def test_fp8_scales_may_be_zero_or_negative():
+    """The sm90 kernel folds a query's scale into the softmax, where a positive factor is usual."""
+    problem = case(1, 130, 500, heads=(2, 1), causal=True)
+    inputs, numbers = {}, []
+    for name, x in problem.arrays()[0].items():
+        plain, exact = quantised(x, (None,))
+        signs = np.random.default_rng(0).choice(np.float32([1, -1, 0]), plain.scales.shape)
+        inputs[name] = jaxattn.Quantized(plain.values, plain.scales * signs, plain.block)
+        numbers.append(exact * signs)
+    with sm90_kernels():
+        got = jax.jit(lambda x: attend(x, problem.options, config=HopperAttention(lazy_softmax=True)))(inputs)
+    check_dense(got, *numbers, problem.options, jnp.bfloat16)
 
 
 def test_it_takes_what_qk_norm_rope_quant_returns():

@@ -1,5 +1,6 @@
 """Lowering and compiling the serving kernels for GPUs that are not here."""
 
+import functools
 import re
 
 import jax
@@ -11,18 +12,15 @@ from jaxattn.configs.architectures import ARCHITECTURES
 from jaxattn.lowering import gpu, target
 from jaxattn.tools.bench import decode_cases
 from jaxattn.tools.bench.attention_cases import all_cases
-from tests.attention.test_lowering import on
 from tests.serving.cases import E8M0, FNUZ
 from tests.serving.test_write import decode_loop
+from tests.targets import lowered_for, on
 
 SHAPES = {case.name: case for case in all_cases(decode_cases.SHAPES)}
 
 
 def lowered(function, arguments, arch, monkeypatch, **jit):
-    monkeypatch.setenv("JAXATTN_ARCH", arch)
-    monkeypatch.setattr(target, "local_gpu", lambda: None)
-    traced = jax.jit(lambda *x: function(*x), **jit).trace(*arguments)
-    return traced.lower(lowering_platforms=(ARCHITECTURES[arch].platform,)).as_text()
+    return lowered_for(arch, jax.jit(lambda *x: function(*x), **jit), arguments, monkeypatch).as_text()
 
 
 def loop_arguments(**scheme):
@@ -47,26 +45,31 @@ def test_only_kernels_touch_the_cache_and_they_write_it_in_place(arch, monkeypat
     assert len(re.findall("stablehlo.output_operand_alias", write)) == 2 and text.count("tf.aliasing_output") == 2
 
 
-def launch_of(name, way, arch):
+def launch_of(name, way, arch, **how):
     with target.assume(arch):
         serving = decode_cases.ways(SHAPES[name])[way]
-        return jaxattn.explain(serving, decode_cases.abstract(serving), arch=arch)[0].launch
+        return jaxattn.explain(functools.partial(serving, **how), decode_cases.abstract(serving), arch=arch)[0].launch
 
 
 @pytest.mark.lowering("cuda")
 @pytest.mark.parametrize(
     ("name", "way", "loads"),
-    [("batch", "ours", 16), ("batch", "page16", 16), ("batch", "fp8_page64", 8), ("mla", "ours", 9)],
+    [("batch", "ours", 16), ("batch", "page16", 16), ("batch", "fp8_page64", 16), ("gpt-oss", "fp8_page16", 8)],
 )
 def test_sm90_fetches_blocks_ahead_in_16_byte_loads(name, way, loads):
     """Small changes make Triton lose track of alignment or give up pipelining, and nothing else shows it."""
     compiled = gpu.compile_launch(launch_of(name, way, "sm90"))
     sass = compiled.asm["sass"]
     assert sass.count("LDGSTS.E.BYPASS.128") >= 3 * loads  # Two blocks or more before the loop, and one in it
-    if name == "mla":  # Two warpgroups share the 36 steps of q·k, which stay asynchronous.
-        assert sass.count("HGMMA") == 38 and sass.count("WARPGROUP.DEPBAR") < 8
-    else:
-        assert not re.search(r"\b(LDL|STL)\b", sass)
+    assert not re.search(r"\b(LDL|STL)\b", sass)
+
+
+@pytest.mark.lowering("cuda")
+@pytest.mark.parametrize(("config", "loads"), [(None, 2 * 36), (jaxattn.DecodeAttention(64, 32, 8, 4), 3 * 9)])
+def test_sm90_latent_mmas_stay_asynchronous(config, loads):
+    sass = gpu.compile_launch(launch_of("mla", "ours", "sm90", config=config)).asm["sass"]
+    assert sass.count("LDGSTS.E.BYPASS.128") >= loads
+    assert 36 < sass.count("HGMMA") <= 44 and sass.count("WARPGROUP.DEPBAR") < 8  # q·k takes 36, and is done once.
 
 
 @pytest.mark.parametrize("arch", on("sm90", "gfx942"))

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import jaxattn
-from jaxattn import DecodeAttention
-from tests.serving.cases import CASES, Batch, check_dense, chip, per_head, quantised
+from jaxattn import DecodeAttention, HopperLatentAttention
+from tests.attention.families import sm90_kernels
+from tests.serving.cases import CASES, Batch, check_dense, chip, everything, per_head, quantised
 
 
 def check(batch, **how):
@@ -38,6 +39,23 @@ def test_plain_jax(name):
 def test_kernel(name, arch, config):
     with chip(arch):
         check(CASES[name](), implementation="triton", config=config)
+
+
+@pytest.mark.parametrize(
+    ("batch", "config"),
+    [
+        ({"heads": (80, 1), "dims": (576, 512), "holes": ((0, 2),)}, HopperLatentAttention(shares=3)),
+        (
+            {"heads": (24, 2), "dims": (256, 256), "page_size": 64, "q_lengths": (7, 0, 1), "packed": True},
+            HopperLatentAttention(32, 3, shares=2),
+        ),
+    ],
+    ids=["decode", "mixed"],
+)
+def test_the_sm90_latent_kernel(batch, config):
+    options = {"scale": 0.05, **(everything(24) if "packed" in batch else {})}
+    with sm90_kernels():
+        check(Batch((200, 0, 70), latent=True, options=options, **batch), config=config)
 
 
 @pytest.mark.gpu
@@ -74,8 +92,11 @@ def test_offsets_pass_32_bits():
     np.testing.assert_array_equal(out[0, 0], jnp.tile(row, (8, 1)))
 
 
-@pytest.mark.parametrize(("implementation", "fp8"), [(None, False), ("triton", False), ("triton", True)])
-def test_sparse_attention(implementation, fp8):
+@pytest.mark.parametrize(
+    ("implementation", "fp8", "config"),
+    [(None, False, None), ("triton", False, None), ("triton", True, None), (None, False, HopperLatentAttention())],
+)
+def test_sparse_attention(implementation, fp8, config):
     rng = np.random.default_rng(0)
     q, rows = (rng.normal(size=shape).astype(jnp.bfloat16) for shape in ((3, 4, 512), (200, 512)))
     indices = np.stack([rng.permutation(150)[:70] + 1 for _ in q]).astype(np.int32)
@@ -84,8 +105,8 @@ def test_sparse_attention(implementation, fp8):
     kv, numbers = quantised(rows, (128,)) if fp8 else (rows, rows.astype(np.float64))
     sinks, chosen = per_head(4, -1, 3), (indices >= 0) & (indices < 200)
     attend = functools.partial(jaxattn.sparse_attention, sinks=sinks, return_lse=True, implementation=implementation)
-    with chip("sm90"):
-        got = [x[:, None] for x in jax.jit(attend)(q, kv, indices)]
+    with sm90_kernels() if config else chip("sm90"):
+        got = [x[:, None] for x in jax.jit(functools.partial(attend, config=config))(q, kv, indices)]
     keys = numbers[np.where(chosen, indices, 1)][:, :, None]
     options = {"sinks": sinks, "mask": chosen[:, None, None]}
     check_dense(got, q[:, None].astype(np.float64), keys, keys, options, jnp.bfloat16)

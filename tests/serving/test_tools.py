@@ -23,7 +23,7 @@ def test_bench_decode_fills_the_columns_that_need_no_gpu(tmp_path):
     assert result.exit_code == 0 and "page16 of contiguous: geomean" in result.output, result.output
     rows = list(csv.DictReader((tmp_path / "rows.csv").read_text().splitlines()))
     empty = {name for name in rows[0] if not any(row[name] for row in rows)}
-    assert len(rows) == 4 and empty <= {"vs_cudnn", "widened_over_16_bit"}
+    assert len(rows) == 4 and empty <= {"vs_cudnn"}
 
 
 def test_bench_decode_will_not_time_a_wrong_result(monkeypatch):

@@ -122,7 +122,9 @@ def test_the_looped_timer_returns_the_result_and_a_time():
     x = np.arange(8, dtype=np.float32)
     program = cold.Program(jnp.negative, [x], looped=True)
     np.testing.assert_array_equal(program(x), -x)
-    assert 0 < program.wall_time([x], 1) < 1000
+    start = time.perf_counter()
+    microseconds = program.wall_time([x], 1)
+    assert 0 < 16 * microseconds < (time.perf_counter() - start) * 1e6  # It is the time of one copy, and there are 16.
 
 
 @pytest.mark.parametrize(

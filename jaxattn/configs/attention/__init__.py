@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxattn.configs.architectures import Architecture
-from jaxattn.configs.attention import decode, hopper, portable
+from jaxattn.configs.attention import decode, hopper, latent, portable
 from jaxattn.configs.attention.decode_problem import DecodeProblem
 from jaxattn.configs.attention.problem import AttentionProblem
 from jaxattn.configs.selection import Choice, Config, Registry, Rule
@@ -18,9 +18,11 @@ def _unless_serving(rule: Rule) -> Rule:
         few = problem.q_size <= DECODE_QUERIES and problem.kv_size >= DECODE_KEYS
         if few and (choice := decode.rule(DecodeProblem.of(problem), arch)).config:
             return choice
-        if problem.fp8 == arch.fp8 and (choice := portable.forward_rule(problem, arch)).config:
-            return Choice(choice.config, f"q·k in FP8; {choice.reason}")
-        return rule(problem, arch)
+        choice = rule(problem, arch)
+        config: Any = choice.config
+        return (
+            Choice(config, f"q·k in FP8; {choice.reason}") if config and config.fp8_products(problem, arch) else choice
+        )
 
     return forward_rule
 
@@ -34,4 +36,4 @@ class _Forward(Registry):
 _GENERAL = Registry(portable.forward_rule, own={"sm90": hopper.forward_rule})
 FORWARD = _Forward(_unless_serving(portable.forward_rule), own={"sm90": _unless_serving(hopper.forward_rule)})
 BACKWARD = Registry(portable.backward_rule, own={"sm90": hopper.backward_rule})
-DECODE = Registry(decode.rule, own={})
+DECODE = Registry(decode.rule, own={"sm90": latent.rule})

@@ -50,6 +50,7 @@ _RADEON = {
     256: Ladders((Loop(64, 16, 4, 1),), (Loop(32, 16, 4, 1),), (Loop(32, 16, 4, 1),), 0, True),
 }
 _SAFE_INSTINCT = {256: _WIDE._replace(forward=_WIDE.forward[1:])}
+_FP8_FORWARD = {"gfx942": (Loop(64, 64, 4, 1),), "gfx950": (Loop(128, 64, 8, 1), Loop(64, 64, 4, 1))}
 
 _TABLES = {
     "gfx90a": _CDNA3,
@@ -72,8 +73,8 @@ def ladders(problem: AttentionProblem, arch: Architecture) -> tuple[Ladders, str
         chosen = Ladders(forward, chosen.dq[-1:], chosen.dkdv[-1:], 0, chosen.separate_dv)
     elif problem.irregular and width <= 128 and arch.wave_size == 64:  # Segment ids and packing take some too.
         chosen = chosen._replace(forward=(Loop(128, 32, width // 16, 1), Loop(64, 32, 4, 1)))
-    elif (problem.key_group or problem.value_group) and width == 128 and arch.name == "gfx950":  # And FP8's scales.
-        chosen = chosen._replace(forward=(Loop(128, 64, 8, 1), Loop(64, 64, 4, 1)))
+    elif (problem.key_group or problem.value_group) and width == 128:  # And FP8's scales.
+        chosen = chosen._replace(forward=_FP8_FORWARD.get(arch.name, chosen.forward))
     return chosen, f"{arch.name if arch.name in _TABLES else 'safe'} tiling for head dims to {width}"
 
 

@@ -1,6 +1,7 @@
 """The config and the rule of the decode kernel."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from jaxattn.configs.architectures import KIB, Architecture
 from jaxattn.configs.attention.decode_problem import DecodeProblem
@@ -40,14 +41,10 @@ class DecodeAttention(Config):
             problem.too_large()
             or self.outside(block_rows=BLOCKS, block_k=BLOCKS, warps=warps, stages=range(1, 7))
             or self.outside(shares=range(1, MAX_SHARES + 1), **amd_switches(arch))
-            or self._too_many_steps(problem)
+            or too_many_steps(problem, self.block_rows, self.block_k)
             or over_registers(self.block_rows * power_of_two(problem.value_dim), self.warps, arch)
             or over_shared_memory(self.shared_memory(problem, arch), arch)
         )
-
-    def _too_many_steps(self, problem: DecodeProblem) -> str | None:
-        steps = problem.tiles(self.block_rows) * (cdiv(problem.kv_size, self.block_k) + 1)
-        return f"it could take {steps} steps, and the most is {MAX_STEPS}" if steps > MAX_STEPS else None
 
     def compiler_stages(self, problem: DecodeProblem, arch: Architecture) -> int:
         """Where Triton fetches a block's page numbers ahead, it spends half of its stages on those."""
@@ -72,11 +69,22 @@ class DecodeAttention(Config):
         return self.block_rows * sum(keys) + max(1, self.stages - (not asynchronous)) * stage + scratch
 
 
+def too_many_steps(problem: DecodeProblem, block_rows: int, block_k: int) -> str | None:
+    steps = problem.tiles(block_rows) * (cdiv(problem.kv_size, block_k) + 1)
+    return f"it could take {steps} steps, and the most is {MAX_STEPS}" if steps > MAX_STEPS else None
+
+
 def rule(problem: DecodeProblem, arch: Architecture) -> Choice:
     if limit := problem.too_large():
         return Choice(None, limit)
     config = _fitted(_preferred(problem, arch), problem, arch)
-    config = replace(config, shares=_shares(config, problem, arch))
+    programs = arch.units * _resident(config, problem, arch)
+    return choice(
+        replace(config, shares=share_count(problem, config.block_rows, config.block_k, programs)), problem, arch
+    )
+
+
+def choice(config: Any, problem: DecodeProblem, arch: Architecture) -> Choice:
     if limit := config.broken_limit(problem, arch):
         return Choice(None, limit)
     tokens, heads = problem.packing(config.block_rows)
@@ -85,7 +93,7 @@ def rule(problem: DecodeProblem, arch: Architecture) -> Choice:
 
 
 def _preferred(problem: DecodeProblem, arch: Architecture) -> DecodeAttention:
-    """Chosen by reading the compiled code: the largest tiles that keep their registers. None has been timed."""
+    """The largest tiles that keep their registers. Only sm90's have been timed."""
     tokens = cdiv(problem.tokens, problem.sequences)
     if problem.packed and tokens > 1:  # Some sequences have many more queries than the mean.
         tokens *= 2
@@ -112,9 +120,19 @@ def _preferred(problem: DecodeProblem, arch: Architecture) -> DecodeAttention:
         return DecodeAttention(
             rows, block_k, 4, 1, 1, 2 if width * problem.itemsize <= 256 and rows == 16 else 1, chiplets, True
         )
+    if arch.name == "sm90" and rows == 16 and problem.itemsize == 2 and sum(problem.row_bytes) <= 256:
+        return _for_narrow_rows(problem)
     warps = 8 if rows == 128 or rows * width > 64 * 128 else 4
     deep = warps == 8 or 2 * block_k * sum(problem.row_bytes) <= _STAGE_BYTES
     return DecodeAttention(rows, block_k, warps, 2 if problem.itemsize == 4 else 4 if deep and rows < 128 else 3)
+
+
+def _for_narrow_rows(problem: DecodeProblem) -> DecodeAttention:
+    """With so few bytes a key, barriers and the start of each tile would show. More and smaller programs hide them."""
+    size = sum(problem.row_bytes)
+    if size > 128 and problem.key_group:
+        return DecodeAttention(16, 128, 4, 3) if problem.kv_size > 2048 else DecodeAttention(16, 32, 2, 4)
+    return DecodeAttention(16, 32 if size > 128 else 64, 2, 3)
 
 
 def _fitted(config: DecodeAttention, problem: DecodeProblem, arch: Architecture) -> DecodeAttention:
@@ -130,13 +148,15 @@ def _fitted(config: DecodeAttention, problem: DecodeProblem, arch: Architecture)
     return config
 
 
-def _shares(config: DecodeAttention, problem: DecodeProblem, arch: Architecture) -> int:
-    """As many as the chip runs at once; or a few less, if sequences of one length then end where shares do."""
-    if arch.platform == "rocm":
-        resident = min(max(config.waves_per_eu, 1), arch.shared_memory // config.shared_memory(problem, arch))
-    else:
-        resident = min(8 // config.warps, arch.shared_memory // config.shared_memory(problem, arch))
-    tiles = problem.tiles(config.block_rows)
-    worthwhile = max(tiles, tiles * cdiv(problem.kv_size, config.block_k) // LEAST_SHARE)
-    most = max(1, min(arch.units * max(resident, 1) // problem.lanes(config.block_rows), worthwhile, MAX_SHARES))
+def _resident(config: DecodeAttention, problem: DecodeProblem, arch: Architecture) -> int:
+    """The programs that a unit runs at once."""
+    most = config.waves_per_eu if arch.platform == "rocm" else 8 // config.warps
+    return max(min(most, arch.shared_memory // config.shared_memory(problem, arch)), 1)
+
+
+def share_count(problem: DecodeProblem, block_rows: int, block_k: int, programs: int) -> int:
+    """Enough for so many programs; or a few less, if sequences of one length then end where shares do."""
+    tiles = problem.tiles(block_rows)
+    worthwhile = max(tiles, tiles * cdiv(problem.kv_size, block_k) // LEAST_SHARE)
+    most = max(1, min(programs // problem.lanes(block_rows), worthwhile, MAX_SHARES))
     return next((n for n in range(most, most * 4 // 5, -1) if n % tiles == 0 or tiles % n == 0), most)

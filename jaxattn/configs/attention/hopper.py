@@ -54,13 +54,17 @@ class HopperAttention(Config):
     take_turns: bool = True
     """The two warpgroups start their MMAs in strict alternation."""
     lazy_softmax: bool = False
-    """Rescales only when a score has outgrown its row's shift."""
+    """Rescales only when a score outgrows its row's shift, if the scale is static and nothing is added to scores."""
     staged_bias: bool = False
     """The copy engine brings the bias through shared memory."""
     dynamic: bool = False
     """Tiles are dealt at run time."""
     splits: int = 1
     """Cuts each query tile's keys into so many parts, to be merged afterwards."""
+
+    def fp8_products(self, problem: AttentionProblem, arch: Architecture) -> bool:
+        """As in `PortableAttention`. Each part of the head dim must fill an FP8 instruction."""
+        return problem.fp8 == arch.fp8 and problem.head_dim % 16 == 0 and min(parts(problem.head_dim)) >= 32
 
     def broken_limit(self, problem: AttentionProblem, arch: Architecture) -> str | None:
         qk, value = sum(parts(problem.head_dim)), sum(parts(problem.value_dim))
@@ -152,12 +156,12 @@ def forward_rule(problem: AttentionProblem, arch: Architecture) -> Choice:
         return _fall_back(portable.forward_rule(problem, arch), why)
     splits = problem.forward_splits(BLOCK_Q, arch)
     tiles = problem.query_tiles(BLOCK_Q) * splits
-    # At 64, exponentials and not MMAs set the pace, and the warpgroups do best left to themselves.
-    wide = problem.widest > 64
+    lazy = not (problem.dropout or problem.bias_itemsize)  # With dropout it spills.
     config = HopperAttention(
         block_k=64,
-        take_turns=wide,
-        lazy_softmax=wide and problem.mean_keys >= _LONG_WALK * splits,
+        # Otherwise the softmax and not the MMAs sets the pace, and the warpgroups do best left to themselves.
+        take_turns=lazy or problem.widest > 64,
+        lazy_softmax=lazy,
         dynamic=_deal_at_run_time(tiles, problem, arch),
         splits=splits,
     )

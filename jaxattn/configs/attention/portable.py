@@ -40,6 +40,10 @@ class PortableAttention(Config):
     def loop(self) -> Loop:
         return Loop(self.block_q, self.block_k, self.warps, self.stages)
 
+    def fp8_products(self, problem: AttentionProblem, arch: Architecture) -> bool:
+        """Whether q·k is taken in FP8. Otherwise any FP8 operand is widened first."""
+        return problem.fp8 == arch.fp8
+
     def broken_limit(self, problem: AttentionProblem, arch: Architecture) -> str | None:
         return (
             problem.too_large()
@@ -152,6 +156,12 @@ _TABLES = {
     # Few, large steps: each costs the interpreter about the same.
     "interpreter": {256: _Preferred(Loop(64, 64, 4, 1), Loop(64, 64, 4, 1), Loop(64, 64, 4, 1))},
 }
+_FEW_SCORES = Loop(32, 16, 8, 1)
+
+
+def _crowded(problem: AttentionProblem, arch: Architecture) -> bool:
+    """NVIDIA has no true fp32 MMA, so a thread holds whole rows for each of its scores. Long rows spill kilobytes."""
+    return arch.platform == "cuda" and problem.exact and problem.widest > 128
 
 
 def _preferred(problem: AttentionProblem, arch: Architecture) -> tuple[_Preferred, str]:
@@ -172,6 +182,8 @@ def _fitted(
     if problem.itemsize == 4 and arch.platform != "cpu":
         own = 64 if problem.widest <= 128 and not problem.exact else 32
         loop = Loop(min(loop.own, own), min(loop.step, 32), 4, min(loop.stages, 2))
+    if _crowded(problem, arch):
+        loop = _FEW_SCORES
     if loop.own > 64 and (tiles(loop.own) < arch.units or tiles(64) == tiles(loop.own)):
         loop = loop._replace(own=64, warps=4)
     while shared_memory(loop, problem, arch, backward) > arch.shared_memory:
@@ -221,6 +233,8 @@ def backward_rule(problem: AttentionProblem, arch: Architecture) -> Choice:
 
 def bias_loop(problem: AttentionProblem, arch: Architecture) -> Loop:
     """For the kernel that computes a bias's gradient. It reloads all four operands on every turn."""
+    if _crowded(problem, arch):
+        return _FEW_SCORES._replace(own=16)
     row_bytes = (_padded(problem.head_dim) + _padded(problem.value_dim)) * problem.itemsize
     stages = 2 if arch.platform == "cuda" and problem.itemsize == 2 else 1
     block = 32 if problem.itemsize == 4 and arch.platform != "cpu" else 64

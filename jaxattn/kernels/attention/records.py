@@ -96,6 +96,7 @@ class Scene(NamedTuple):
     mask: Any
     bias: Any
     dropout: Any
+    scales: Any
 
 
 class Schedule(NamedTuple):

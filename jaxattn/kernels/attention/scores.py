@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from jaxattn.kernels.attention.records import TOKEN_PADDING, Plane, Scene, TokenScales
+from jaxattn.kernels.attention.records import TOKEN_PADDING, Plane, Scene
 from jaxattn.kernels.attention.tiles import LOG2E, Tile, of_example, plane_start
 
 _PADDING = tl.constexpr(TOKEN_PADDING)
@@ -72,15 +72,14 @@ def _tanh(x: tl.tensor, spec: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def rescaled(
-    qk: tl.tensor, scales: TokenScales, scene: Scene, tile: Tile, block: Block, spec: tl.constexpr
-) -> tl.tensor:
-    """q·k, from the product of their FP8 values."""
-    if scales is not None:
-        head = tile.example * spec.q_heads + block.head
-        qk *= _per_token(scales.k, head // (spec.q_heads // spec.kv_heads), scene.kv_size, block.keys)
-        qk *= _per_token(scales.q, head, scene.q_size, block.queries)
-    return qk
+def query_scales(rows: tl.tensor, scene: Scene, tile: Tile, spec: tl.constexpr) -> tl.tensor:
+    return _per_token(scene.scales.q, tile.example * spec.q_heads + tile.head, scene.q_size, rows)
+
+
+@triton.jit
+def key_scales(keys: tl.tensor, scene: Scene, tile: Tile, spec: tl.constexpr) -> tl.tensor:
+    head = (tile.example * spec.q_heads + tile.head) // (spec.q_heads // spec.kv_heads)
+    return _per_token(scene.scales.k, head, scene.kv_size, keys)
 
 
 @triton.jit

@@ -27,13 +27,11 @@ def weights(s: tl.tensor, shift: tl.tensor, tile: Tile, spec: tl.constexpr) -> t
 
 
 @triton.jit
-def advance(
-    s: tl.tensor, peak: tl.tensor, tile: Tile, spec: tl.constexpr, HEADROOM: tl.constexpr = 0, sizes: tl.tensor = None
-) -> tuple:
+def advance(s: tl.tensor, peak: tl.tensor, tile: Tile, spec: tl.constexpr, sizes: tl.tensor = None) -> tuple:
     """Takes in a block of scores. Returns its weights, the rows' new peaks, and the decay of all earlier weights.
 
-    A row's peak is its maximum so far, plus `HEADROOM` powers of 2 if `spec.folded`. Given a size for each key, the
-    peak is such that the largest weight *times its size* is 1 to 2, so that a narrow type can hold those products.
+    A row's peak is its maximum so far. Given a size for each key, the peak is such that the largest weight *times its
+    size* is 1 to 2, so that a narrow type can hold those products.
     """
     if sizes is not None:
         lift = (tl.maximum(sizes.to(tl.int32, bitcast=True) >> 23, 64) - 127).to(tl.float32)[None, :]  # About log2
@@ -42,8 +40,6 @@ def advance(
         top = tl.max(s, 1)
         if spec.folded:
             top *= tile.gain
-            if HEADROOM:
-                top += HEADROOM
     top = tl.maximum(peak, top)
     shift = finite(top)
     drop = peak - shift
@@ -65,7 +61,7 @@ def conclude(
     peak: tl.tensor, total: tl.tensor, rows: tl.tensor, lse: tl.tensor, scene: Scene, tile: Tile, walk: Walk,
     spec: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Stores the rows' lse, and returns the factor that normalises their output."""
+    """Stores the rows' lse unless that is None, and returns the factor that normalises their output."""
     if spec.folded:
         peak *= LN2
     share = 1.0
@@ -74,8 +70,9 @@ def conclude(
         sink = tl.where(walk.slot == tile.example, sink, float("-inf"))  # Only the first part of a split has it.
         peak, total, share = with_sink(peak, total, sink)
     empty = (total == 0) | (rows >= tile.own_length)
-    lse += (walk.slot.to(tl.int64) * spec.q_heads + tile.head) * scene.q_size
-    tl.store(lse + rows, tl.where(empty, float("-inf"), peak + tl.log(total)), mask=rows < scene.q_size)
+    if lse is not None:
+        lse += (walk.slot.to(tl.int64) * spec.q_heads + tile.head) * scene.q_size
+        tl.store(lse + rows, tl.where(empty, float("-inf"), peak + tl.log(total)), mask=rows < scene.q_size)
     return tl.where(empty, 0.0, dropout_gain(share / total, scene))
 
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from jaxattn.configs.attention.decode import DecodeAttention
 from jaxattn.configs.attention.decode_problem import DecodeProblem
+from jaxattn.kernels.attention.decode.records import Run
 from jaxattn.lowering.attention import visits
 from jaxattn.lowering.attention.layout import Layout
 from jaxattn.lowering.attention.operands import Operands, setting
 from jaxattn.lowering.serving.launches import decode
 from jaxattn.lowering.serving.operands import Cache
-from jaxattn.lowering.serving.runs import Runs
 
 
 def forward(layout: Layout, config: DecodeAttention) -> tuple[jax.Array, jax.Array]:
@@ -28,7 +28,7 @@ def forward(layout: Layout, config: DecodeAttention) -> tuple[jax.Array, jax.Arr
     if visits.needs_list(operands):
         first, end = _visible_span(operands)
         stop = jnp.minimum(stop, end)
-    runs = Runs(0, 0, q_size, 0, each("q_length", q_size), each("lower", -q_size), each("upper", kv_size), first, stop)
+    runs = Run(0, 0, q_size, 0, each("q_length", q_size), each("lower", -q_size), each("upper", kv_size), first, stop)
     k, v = Cache(operands.k, operands.k_scales), Cache(operands.v, operands.v_scales)
     out, lse = decode(layout, DecodeProblem.of(layout.problem), config, runs, k, v, None)
     return out, lse.mT

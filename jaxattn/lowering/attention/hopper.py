@@ -25,16 +25,17 @@ from jaxattn.lowering.launch import Descriptor, Output, Updated, launch
 ROWS = matrices.ROWS.value
 
 
-def forward(layout: Layout, config: HopperAttention, out: Output, lse: Output) -> list[jax.Array]:
+def forward(layout: Layout, config: HopperAttention, out: Output, lse: Output | None) -> tuple[jax.Array, Any]:
     tiling = Tiling(BLOCK_Q, config.block_k, key_major=False, never_empty=True)
-    return _persistent(
+    results = _persistent(
         *(attention_forward_sm90, layout, tiling, config.splits, config.dynamic),
         inputs=_query_major_inputs(layout, tiling, config.staged_bias),
         out=out,
         lse=lse,
         depths=query_major.Depths(config.q_stages, config.kv_stages, config.kv_stages),
         manner=Manner(config.take_turns, config.lazy_softmax),
-    )[:2]
+    )
+    return results[0], lse and results[1]
 
 
 def backward(
@@ -43,14 +44,14 @@ def backward(
     operands, problem = layout.operands, layout.problem
     qk_parts, value_parts = config.widths(problem)
     stats, dq_sums = statistics(layout, residuals, BLOCK_Q, qk_parts[0] * config.fuse_dq)
-    keys, unswizzled = block_k(problem), NVMMASharedLayout(0, 32, rank=2)
+    keys = block_k(problem)
     inputs = Inputs(
         _tiled(layout, operands.q, operands.q_length, config.block_q, qk_parts),
         _tiled(layout, operands.k, operands.kv_length, keys, qk_parts),
         _tiled(layout, operands.v, operands.kv_length, keys, value_parts),
         _tiled(layout, residuals.d_out, operands.q_length, config.block_q, value_parts),
         _bias(layout, config.staged_bias, config.block_q, keys),
-        Descriptor(stats.data, stats.data.shape, (int(stats.rows), 1), (1, config.block_q), unswizzled),
+        _vectors(stats.data, config.block_q),
     )
     if not config.share_heads:
         dk, dv = (replace(x, shape=(*x.shape[:2], problem.q_heads, x.shape[3])) for x in (dk, dv))
@@ -110,13 +111,20 @@ def _persistent(
 
 
 def _query_major_inputs(layout: Layout, tiling: Tiling, staged_bias: bool, *more: jax.Array) -> query_major.Inputs:
-    q, k, v, q_length, kv_length = layout.operands[:5]
+    (q, k, v, q_length, kv_length), scales = layout.operands[:5], layout.token_scales
     return query_major.Inputs(
         tuple(_tiled(layout, x, q_length, tiling.own, parts(x.shape[-1])) for x in (q, *more)),
         _tiled(layout, k, kv_length, tiling.step, parts(k.shape[-1])),
         _tiled(layout, v, kv_length, tiling.step, parts(v.shape[-1])),
         _bias(layout, staged_bias, tiling.own, tiling.step),
+        Operand(() if scales is None else (_vectors(scales.k, tiling.step),), None),
     )
+
+
+def _vectors(x: jax.Array, block: int) -> Descriptor:
+    """Of fp32 numbers, one for each token along the last axis."""
+    x = x.reshape(-1, x.shape[-1])
+    return Descriptor(x, x.shape, (x.shape[1], 1), (1, block), NVMMASharedLayout(0, 32, rank=2))
 
 
 def _bias(layout: Layout, staged: bool, queries: int, keys: int) -> Operand:
@@ -142,5 +150,5 @@ def _descriptors(x: Any, rows: int, widths: tuple[int, ...], ragged: bool = Fals
     if ragged:
         height = matrices.RAGGED_ROWS.value
         shape, strides = (height + 1, height, heads, height, width), (2**64 // height - row, row, width, row, 1)
-    blocks = [(1,) * (len(shape) - 2) + (rows, part) for part in widths]
-    return tuple(Descriptor(x, shape, strides, b, matrices.shared_layout(b[-1], len(shape))) for b in blocks)
+    blocks, bits = [(1,) * (len(shape) - 2) + (rows, part) for part in widths], 8 * x.dtype.itemsize
+    return tuple(Descriptor(x, shape, strides, b, matrices.shared_layout(b[-1], len(shape), bits)) for b in blocks)

@@ -73,6 +73,7 @@ class Layout:
             "bias": self.plane(operands.bias),
             "dropout": dropout,
             "softcap": options.softcap,
+            "scales": self.token_scales,
         }
         return Scene(**{name: own[name] if name in own else self.small(name) for name in Scene._fields})
 

@@ -55,6 +55,8 @@ class Options:
     exact: bool = False
     """Whether fp32 products must be true fp32."""
     deterministic: bool = False
+    lse: bool = True
+    """For the forward pass: whether `lse` is a result."""
     wanted: tuple[str, ...] = ()
     """For the backward pass: those of `bias`, `sinks` and `scale` whose gradient is asked for."""
     partial: bool = False

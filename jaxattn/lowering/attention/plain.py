@@ -56,6 +56,11 @@ def merge(outs: jax.Array, lses: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.sum(jnp.where(weights == 0, 0, outs) * weights, 0), lse
 
 
+def sinks_gradient(sinks: jax.Array, lse: jax.Array, delta: jax.Array) -> jax.Array:
+    """`lse` and `delta` are `[..., Hq, Sq]`. A row's `delta` is out · d_out - d_lse."""
+    return -(jnp.where(lse == -jnp.inf, 0, jnp.exp(sinks[..., None] - lse)) * delta).sum(-1)
+
+
 def _take(x: jax.Array, rows: jax.Array, axis: int) -> jax.Array:
     return x if x.shape[axis] <= 1 else jnp.take(x, rows, axis, mode="clip")
 

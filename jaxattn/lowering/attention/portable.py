@@ -27,18 +27,9 @@ ROWS = statistics_kernel.ROWS.value
 type PortableConfig = PortableAttention | PortableAttentionGrad
 
 
-def forward(layout: Layout, config: PortableAttention, out: Output, lse: Output) -> list[jax.Array]:
-    return _walk(
-        attention_forward,
-        layout,
-        config,
-        config.loop,
-        False,
-        config.splits,
-        scales=layout.token_scales,
-        out=out,
-        lse=lse,
-    )
+def forward(layout: Layout, config: PortableAttention, out: Output, lse: Output | None) -> tuple[jax.Array, Any]:
+    results = _walk(attention_forward, layout, config, config.loop, False, config.splits, out=out, lse=lse)
+    return results[0], lse and results[1]
 
 
 def backward(

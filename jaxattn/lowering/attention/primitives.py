@@ -60,7 +60,7 @@ def _shaped(arrays: Any, like: Any) -> Any:
 
 
 class _Forward(Op):
-    """Gives `out [..., Sq, Hq, Dv]` and `lse [..., Hq, Sq]`."""
+    """Gives `out [..., Sq, Hq, Dv]` and `lse [..., Hq, Sq]` if the options ask for it."""
 
     name = "attention"
     registry = rules.FORWARD
@@ -70,7 +70,7 @@ class _Forward(Op):
         out = jax.ShapeDtypeStruct(
             (*batch, size, heads, operands.v.shape[-1]), fp8.result_dtype(operands, call.options)
         )
-        return out, jax.ShapeDtypeStruct((*batch, heads, size), jnp.float32)
+        return out, jax.ShapeDtypeStruct((*batch, heads, size), jnp.float32) if call.options.lse else None
 
     def problem(self, operands: Operands, call: Call) -> AttentionProblem:
         return _problem(operands, call.batch(operands), call)
@@ -79,8 +79,8 @@ class _Forward(Op):
         return _OPERANDS, (_TOKENS, _HEADS)
 
     def plain(self, operands: Operands, call: Call) -> Any:
-        results = plain.attention(operands, call.options)
-        return jax.tree.map(lambda x, like: jnp.broadcast_to(x, like.shape), results, self.results(operands, call))
+        results = zip(plain.attention(operands, call.options), self.results(operands, call), strict=True)
+        return tuple(None if like is None else jnp.broadcast_to(x, like.shape) for x, like in results)
 
     def kernels(self, operands: Operands, call: Call, config: Any, arch: Architecture) -> Any:
         problem, results = self.problem(operands, call), self.results(operands, call)
@@ -93,19 +93,18 @@ class _Forward(Op):
         if isinstance(config, DecodeAttention):
             from jaxattn.lowering.attention import decode
 
-            return _shaped(decode.forward(layout_with("q"), config), results)
-        # With many queries, widening an operand once costs less than widening each block for every tile.
-        layout, splits = layout_with("v" if config.portable and problem.fp8 == arch.fp8 else "qkv"), config.splits
-        out, lse = _family(config).forward(
-            layout,
-            config,
-            layout.output(results[0], splits),
-            Output((splits * problem.examples, problem.q_heads, problem.q_size), jnp.float32),
-        )
-        if splits > 1:
-            out, lse = plain.merge(*(x.reshape(splits, -1, *x.shape[1:]) for x in (out, lse.mT)))
-            lse = lse.mT
-        return _shaped((out, lse), results)
+            out, lse = decode.forward(layout_with("q"), config)
+        else:
+            # With many queries, widening an operand once costs less than widening each block for every tile.
+            layout, splits = layout_with("v" if config.fp8_products(problem, arch) else "qkv"), config.splits
+            rows = Output((splits * problem.examples, problem.q_heads, problem.q_size), jnp.float32)
+            out, lse = _family(config).forward(
+                layout, config, layout.output(results[0], splits), rows if call.options.lse or splits > 1 else None
+            )
+            if splits > 1:
+                out, lse = plain.merge(*(x.reshape(splits, -1, *x.shape[1:]) for x in (out, lse.mT)))
+                lse = lse.mT
+        return _shaped((out, lse if call.options.lse else None), results)
 
     def _refuse_derivative(self, *arguments: Any, call: Call) -> NoReturn:
         if call.options.dtype:
@@ -170,8 +169,7 @@ class _Backward(Op):
             gradients = gradients._replace(q=dq * operands.scale[..., None, None, None], scale=d_scale)
         if "sinks" in wanted:
             delta = statistics.data.reshape(*batch, problem.q_heads, 2, -1)[..., 1, : problem.q_size]
-            weight = jnp.where(residuals.lse == -jnp.inf, 0, jnp.exp(operands.sinks[..., None] - residuals.lse))
-            gradients = gradients._replace(sinks=-(weight * delta).sum(-1))
+            gradients = gradients._replace(sinks=plain.sinks_gradient(operands.sinks, residuals.lse, delta))
         if "bias" in wanted:
             gradients = gradients._replace(bias=bias_gradient(layout, residuals.d_out, statistics, results.bias.shape))
         return _shaped(gradients, results)

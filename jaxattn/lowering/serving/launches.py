@@ -9,24 +9,28 @@ import numpy as np
 
 from jaxattn.configs.attention.decode import LEAST_SHARE, DecodeAttention
 from jaxattn.configs.attention.decode_problem import DecodeProblem, Piece
+from jaxattn.configs.attention.latent import HopperLatentAttention
 from jaxattn.configs.tiles import cdiv, power_of_two
 from jaxattn.kernels.attention.decode.forward import attention_decode
 from jaxattn.kernels.attention.decode.merge import attention_decode_merge
-from jaxattn.kernels.attention.decode.records import Caches, Format, Packing, Parts, Plan, Store
+from jaxattn.kernels.attention.decode.records import Caches, Format, Packing, Parts, Plan, Results, Run, Store
+from jaxattn.kernels.attention.hopper.latent import attention_latent_sm90
 from jaxattn.kernels.attention.records import Operand, Tiling
 from jaxattn.lowering.attention.layout import Layout
 from jaxattn.lowering.batch import example_table
 from jaxattn.lowering.launch import Output, Updated, compiler_options, launch
 from jaxattn.lowering.quantized import E4M3_FNUZ
 from jaxattn.lowering.serving.operands import Cache, readable
-from jaxattn.lowering.serving.runs import Runs, cut, namespace, running_sum
+from jaxattn.lowering.serving.runs import cut, namespace, running_sum
+
+type DecodeConfig = DecodeAttention | HopperLatentAttention
 
 _MERGED = 4096
 """The numbers that a program of the merge holds at once."""
 
 
 def decode(
-    layout: Layout, problem: DecodeProblem, config: DecodeAttention, runs: Runs, k: Cache, v: Cache | None, table: Any
+    layout: Layout, problem: DecodeProblem, config: DecodeConfig, runs: Run, k: Cache, v: Cache | None, table: Any
 ) -> list[jax.Array]:
     """`out [examples, tokens, Hq, Dv]` and `lse [examples, tokens, Hq]`.
 
@@ -36,7 +40,14 @@ def decode(
     arch, batch, q = layout.arch, layout.batch, layout.operands.q
     tokens, heads = problem.packing(config.block_rows)
     formats = _format(k, problem.key_pieces), _format(v or k, problem.value_pieces)
-    branch = config.block_rows < 16 * config.warps and (arch.platform != "cuda" or config.block_rows >= 64)
+    tiling = Tiling(config.block_rows, config.block_k, key_major=False, never_empty=True)
+    if isinstance(config, DecodeAttention):
+        kernel, tiling, more = attention_decode, tiling._replace(chiplets=config.chiplets), {}
+        stages = config.compiler_stages(problem, arch)
+        options = compiler_options(arch, config.warps, stages, config.waves_per_eu, config.buffer_loads)
+        branch = config.block_rows < 16 * config.warps and (arch.platform != "cuda" or config.block_rows >= 64)
+    else:
+        kernel, options, more, branch = attention_latent_sm90, {"num_warps": 4}, {"STAGES": config.stages}, True
     packing = Packing(tokens, heads, problem.lanes(config.block_rows), problem.page_size, *formats, branch)
     plan = _plan(cut(runs, tokens, q.shape[-3]), batch, config)
 
@@ -53,20 +64,18 @@ def decode(
         Output((config.shares,), jnp.int32),
     )
     out, lse, *left = launch(
-        *(attention_decode, config.shares * packing.lanes, arch),
-        compiler_options(
-            arch, config.warps, config.compiler_stages(problem, arch), config.waves_per_eu, config.buffer_loads
-        ),
+        *(kernel, config.shares * packing.lanes, arch, options),
         q=layout.operand(q),
         caches=Caches(store(k), store(v), k.rows.shape[-3], *listed),
         scene=layout.scene,
         plan=plan,
-        out=Output((*rows, problem.value_dim), q.dtype),
-        lse=Output(rows, jnp.float32),
-        parts=parts if _may_split(plan) else None,
+        results=Results(
+            Output((*rows, problem.value_dim), q.dtype), Output(rows, jnp.float32), parts if _may_split(plan) else None
+        ),
         spec=layout.spec,
-        tiling=Tiling(config.block_rows, config.block_k, key_major=False, never_empty=True, chiplets=config.chiplets),
+        tiling=tiling,
         packing=packing,
+        **more,
     )
     if not left:
         return [out, lse]
@@ -92,16 +101,18 @@ def _format(cache: Cache, pieces: tuple[Piece, ...]) -> Format:
     return Format(cache.rows.shape[-1], pieces, cache.rows.dtype == E4M3_FNUZ, tokens > 1, heads, groups)
 
 
-def _plan(tiles: Runs, batch: tuple[int, ...], config: DecodeAttention) -> Plan:
+def _plan(tiles: Run, batch: tuple[int, ...], config: DecodeConfig) -> Plan:
     xp, each = namespace(tiles), tiles.size.shape[-1]
-    tiles = Runs(*(xp.broadcast_to(x, (*batch, each)).ravel() for x in tiles))
+    tiles = Run(*(xp.broadcast_to(x, (*batch, each)).ravel() for x in tiles))
     # A tile that sees nothing takes one step too, so that some program writes its zeros.
     steps = xp.maximum(cdiv(tiles.stop_key, config.block_k) - tiles.first_key // config.block_k, 1)
-    return Plan(xp.stack(tiles).astype(np.int32), running_sum(steps), steps.size, each, config.shares, LEAST_SHARE)
+    table = xp.stack([running_sum(steps), *tiles]).astype(np.int32)
+    return Plan(table, steps.size, each, config.shares, LEAST_SHARE)
 
 
 def _may_split(plan: Plan) -> bool:
-    if plan.shares == 1 or not isinstance(plan.ends, np.ndarray):
+    if plan.shares == 1 or not isinstance(plan.table, np.ndarray):
         return bool(plan.shares > 1)
-    size = max(cdiv(plan.ends[-1], plan.shares), plan.least)
-    return not np.isin(np.arange(size, plan.ends[-1], size), plan.ends).all()
+    ends = plan.table[0]
+    size = max(cdiv(ends[-1], plan.shares), plan.least)
+    return not np.isin(np.arange(size, ends[-1], size), ends).all()

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn.configs.architectures import Architecture
+from jaxattn.kernels.attention.decode.records import Run
 from jaxattn.lowering.launch import Bytes, Updated
-from jaxattn.lowering.serving.runs import Runs
 
 
 class Cache(NamedTuple):
@@ -59,7 +59,7 @@ def readable(x: Any, arch: Architecture) -> Any:
     return Bytes(x) if x is not None and array.dtype.itemsize == 1 and array.dtype.name != arch.fp8 else x
 
 
-def runs_of(operands: Operands, options: Options) -> Runs:
+def runs_of(operands: Operands, options: Options) -> Run:
     """A run for each sequence, in which a query's number is its position among the keys."""
     (count, pages), q_size = operands.table.shape[-2:], operands.q.shape[-3]
     capacity = pages * operands.k.rows.shape[-3]
@@ -69,7 +69,7 @@ def runs_of(operands: Operands, options: Options) -> Runs:
     lower = -capacity if left is None else -left
     if operands.bounds is None:
         q_lengths = q_size if operands.q_lengths is None else operands.q_lengths
-        return Runs(sequence, sequence * q_size, q_size, kv_lengths - q_lengths, kv_lengths, lower, 0, 0, kv_lengths)
+        return Run(sequence, sequence * q_size, q_size, kv_lengths - q_lengths, kv_lengths, lower, 0, 0, kv_lengths)
 
     def padded(x: Any, ends: tuple[int, int] = (0, 0)) -> Any:
         """The tokens before the first sequence and after the last are two more runs, which see nothing."""
@@ -77,4 +77,4 @@ def runs_of(operands: Operands, options: Options) -> Runs:
 
     bounds = padded(operands.bounds, (0, q_size))
     query, stop = padded(kv_lengths - jnp.diff(operands.bounds)), padded(kv_lengths)
-    return Runs(padded(sequence), bounds[..., :-1], jnp.diff(bounds), query, stop, padded(lower), 0, 0, stop)
+    return Run(padded(sequence), bounds[..., :-1], jnp.diff(bounds), query, stop, padded(lower), 0, 0, stop)

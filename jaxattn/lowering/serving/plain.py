@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxattn.configs.tiles import cdiv
+from jaxattn.kernels.attention.decode.records import Run
 from jaxattn.lowering.attention import operands as dense
 from jaxattn.lowering.attention import plain
+from jaxattn.lowering.attention.fp8 import widened
 from jaxattn.lowering.serving.operands import Cache, Operands, Options, runs_of
-from jaxattn.lowering.serving.runs import Runs, cut
+from jaxattn.lowering.serving.runs import cut
 
 
 def attention(operands: Operands, options: Options) -> tuple[jax.Array, jax.Array]:
@@ -22,7 +24,7 @@ def attention(operands: Operands, options: Options) -> tuple[jax.Array, jax.Arra
         tokens = min(cdiv(total, count), plain.CHUNK)
         static = dense.Options(scale=options.scale, upper=0, softcap=options.softcap, exact=options.exact)
 
-        def tile(run: Runs) -> Any:
+        def tile(run: Run) -> Any:
             table, keys = operands.table[run.sequence], jnp.arange(width * page_size)
             used = jnp.repeat((table >= 0) & (table < pages), page_size)
             used &= (run.first_key <= keys) & (keys < run.stop_key)
@@ -69,6 +71,4 @@ def _gathered(cache: Cache, table: jax.Array, used: jax.Array, group: int, dtype
         return jnp.where(used[:, None, None], x.astype(jnp.float32), 0)
 
     rows = take(cache.rows)
-    if cache.scales is not None:
-        rows *= jnp.repeat(take(cache.scales), group, -1)[..., : shape[-1]]
-    return rows.astype(dtype)
+    return (rows if cache.scales is None else widened(rows, take(cache.scales), group)).astype(dtype)

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 
 from jaxattn.configs import attention as rules
 from jaxattn.configs.architectures import Architecture
-from jaxattn.configs.attention.decode import DecodeAttention
 from jaxattn.configs.attention.decode_problem import DecodeProblem
 from jaxattn.configs.attention.problem import AttentionProblem
 from jaxattn.lowering.attention import operands as dense
@@ -83,7 +82,7 @@ class _Paged(ServingOp):
     def plain(self, operands: Operands, call: Call) -> Any:
         return for_each_example(lambda one: self.unbatched(one, call.options), operands, call.batch_rank)
 
-    def kernels(self, operands: Operands, call: Call, config: DecodeAttention, arch: Architecture) -> Any:
+    def kernels(self, operands: Operands, call: Call, config: Any, arch: Architecture) -> Any:
         # Late, because this imports Triton.
         from jaxattn.lowering.serving.launches import decode
 

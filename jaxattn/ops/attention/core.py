@@ -25,6 +25,8 @@ ATTENTION_CHECKPOINT_NAMES = ("jaxattn_attention_out", "jaxattn_attention_lse")
 type ForwardConfig = PortableAttention | HopperAttention | DecodeAttention
 type BackwardConfig = PortableAttentionGrad | HopperAttentionGrad
 type AttentionConfig = ForwardConfig | BackwardConfig | tuple[ForwardConfig | None, BackwardConfig | None] | None
+type Results = tuple[jax.Array, Any]
+"""`out`, and `lse` or None."""
 
 _FORWARD, _BACKWARD = (
     (PortableAttention, HopperAttention, DecodeAttention),
@@ -68,8 +70,8 @@ class Request:
 
         return primitives.forward.unbound(function, operands, self.options, batch_rank=operands.q.ndim - 3)
 
-    def forward(self, operands: Operands) -> tuple[jax.Array, jax.Array]:
-        return self._bind(primitives.forward, operands, self.options, operands.q, self.forward_config)
+    def forward(self, operands: Operands, lse: bool = True) -> Results:
+        return self._bind(primitives.forward, operands, replace(self.options, lse=lse), operands.q, self.forward_config)
 
     def backward(self, residuals: Residuals, wanted: tuple[str, ...]) -> Gradients:
         options = replace(self.options, wanted=wanted)
@@ -108,45 +110,47 @@ def attend(
     elif options.dtype:
         if request.backward_config is not None:
             raise ValueError("config: attention on Quantized operands has no backward pass to configure")
-        out, lse = named(*request.forward(vary_together(operands)))
+        out, lse = named(*request.forward(vary_together(operands), return_lse))
     else:
         operands = vary_together(operands)
         request.check_backward(operands)
-        out, lse = _attend(request, operands)
+        out, lse = _attend(request, return_lse, operands)
     return (out, lse.mT) if return_lse else out
 
 
-def named(out: jax.Array, lse: jax.Array) -> tuple[jax.Array, jax.Array]:
+def named(out: jax.Array, lse: Any) -> Results:
     return checkpoint_name(out, ATTENTION_CHECKPOINT_NAMES[0]), checkpoint_name(lse, ATTENTION_CHECKPOINT_NAMES[1])
 
 
 def with_gradient(
-    forward: Callable[[Any, Operands], tuple[jax.Array, jax.Array]],
-    backward: Callable[[Any, Residuals, tuple[str, ...]], Gradients],
-) -> Callable[[Any, Operands], tuple[jax.Array, jax.Array]]:
-    """Joins two passes, whose first argument is static, into one function with a reverse-mode gradient."""
+    forward: Callable[[Any, Operands, bool], Results], backward: Callable[[Any, Residuals, tuple[str, ...]], Gradients]
+) -> Callable[[Any, bool, Operands], Results]:
+    """Joins two passes, whose first argument is static, into one function with a reverse-mode gradient.
 
-    def primal(static: Any, operands: Operands) -> tuple[jax.Array, jax.Array]:
-        return named(*forward(static, operands))
+    `forward` is told whether to give `lse`, which only the caller or the backward pass can need.
+    """
 
-    def forward_rule(static: Any, primals: Any) -> Any:
+    def primal(static: Any, return_lse: bool, operands: Operands) -> Results:
+        return named(*forward(static, operands, return_lse))
+
+    def forward_rule(static: Any, return_lse: bool, primals: Any) -> Any:
         perturbed = [name for name, x in primals._asdict().items() if x is not None and x.perturbed]
         if "slopes" in perturbed:
             raise TypeError('alibi_slopes has no gradient in the kernels; use stop_gradient, or implementation="xla"')
         operands = custom_vjp_primal_tree_values(primals)
-        out, lse = primal(static, operands)
+        out, lse = primal(static, True, operands)
         wanted = _Wanted(name for name in ("bias", "sinks", "scale") if name in perturbed)
-        return (out, lse), (operands, out, lse, wanted)
+        return (out, lse if return_lse else None), (operands, out, lse, wanted)
 
-    def backward_rule(static: Any, saved: Any, cotangents: Any) -> tuple[Operands]:
+    def backward_rule(static: Any, _: bool, saved: Any, cotangents: Any) -> tuple[Operands]:
         operands, out, lse, wanted = saved
         d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
         residuals = Residuals(operands, out, lse, jnp.zeros_like(out) if d_out is None else d_out, d_lse)
         return (Operands(**backward(static, residuals, tuple(wanted))._asdict()),)
 
-    function = jax.custom_vjp(primal, nondiff_argnums=(0,))
+    function = jax.custom_vjp(primal, nondiff_argnums=(0, 1))
     function.defvjp(forward_rule, backward_rule, symbolic_zeros=True)
-    return lambda static, operands: function(static, reverse_only(operands))
+    return lambda static, return_lse, operands: function(static, return_lse, reverse_only(operands))
 
 
 _attend = with_gradient(Request.forward, Request.backward)

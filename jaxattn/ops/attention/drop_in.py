@@ -39,7 +39,7 @@ def dot_product_attention(
         bias = jnp.asarray(bias, jnp.float32)
     if isinstance(local_window_size, int | np.integer):
         local_window_size = (local_window_size, local_window_size)
-    out, lse = flash_attention(
+    results = flash_attention(
         *(q, k, v),
         causal=flag("is_causal", is_causal),
         scale=scale,
@@ -49,15 +49,15 @@ def dot_product_attention(
         kv_lengths=key_value_seq_lengths,
         mask=None if mask is None else _rank_4("mask", mask),
         bias=None if bias is None else _rank_4("bias", bias),
-        return_lse=True,
+        return_lse=flag("return_residual", return_residual),
         implementation=None if implementation == "cudnn" else implementation,
         config=config,
     )
     shape = operands[0].shape[:-1]
-    out = out.reshape(*shape, v.shape[-1])
-    if flag("return_residual", return_residual):
-        return out, jax.lax.stop_gradient(lse).astype(out.dtype).reshape(shape)
-    return out
+    if not return_residual:
+        return results.reshape(*shape, v.shape[-1])
+    out, lse = results
+    return out.reshape(*shape, v.shape[-1]), jax.lax.stop_gradient(lse).astype(out.dtype).reshape(shape)
 
 
 def _rank_4(name: str, value: ArrayLike) -> jax.Array:

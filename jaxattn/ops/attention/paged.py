@@ -8,6 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxattn.configs.attention.decode import DecodeAttention
+from jaxattn.configs.attention.latent import HopperLatentAttention
 from jaxattn.configs.attention.problem import MAX_LENGTH
 from jaxattn.lowering.attention import operands as dense
 from jaxattn.lowering.primitive import vary_together
@@ -37,7 +38,7 @@ def paged_attention(
     alibi_slopes: ArrayLike | None = None,
     return_lse: bool = False,
     implementation: Implementation = None,
-    config: DecodeAttention | None = None,
+    config: DecodeAttention | HopperLatentAttention | None = None,
 ) -> Any:
     """Causal attention over a paged cache. Write the new tokens first, and count them in `kv_lengths`.
 
@@ -59,7 +60,7 @@ def paged_attention(
         alibi_slopes: `[Hq]`. Subtracts `slope * distance` from each score.
         return_lse: Also returns the log of the softmax's denominator: float32, shaped like `q` without `D`.
         implementation: None for the fastest, `"triton"` for a kernel even on CPU, or `"xla"` for plain JAX.
-        config: Forces a tiling.
+        config: Forces a kernel and its tiling.
 
     Returns:
         The shape of `q` with `Dv` channels, or `(out, lse)`.
@@ -116,7 +117,7 @@ def sparse_attention(
     sinks: ArrayLike | None = None,
     return_lse: bool = False,
     implementation: Implementation = None,
-    config: DecodeAttention | None = None,
+    config: DecodeAttention | HopperLatentAttention | None = None,
 ) -> Any:
     """Attention of each query over its own choice of rows, which serve all heads as keys and as values.
 
@@ -131,7 +132,7 @@ def sparse_attention(
         sinks: `[H]`. Adds `exp(sink)` to the softmax's denominator.
         return_lse: Also returns the log of the softmax's denominator: float32, `[T, H]`.
         implementation: None for the fastest, `"triton"` for a kernel even on CPU, or `"xla"` for plain JAX.
-        config: Forces a tiling.
+        config: Forces a kernel and its tiling.
 
     Returns:
         `[T, H, value_dim]`, or `(out, lse)`.
@@ -215,7 +216,7 @@ def _scored(
 
 def _attend(op: Any, operands: Operands, options: Options, implementation: Implementation, config: Any) -> Any:
     check_implementation(implementation, config)
-    check_config(config, DecodeAttention)
+    check_config(config, DecodeAttention, HopperLatentAttention)
     if implementation == "xla":
         return op.unbound(lambda x: op.unbatched(x, options), operands, options, batch_rank=0)
     return op(vary_together(operands), options, batch_rank=0, kernels_only=implementation == "triton", config=config)

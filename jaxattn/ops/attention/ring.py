@@ -11,10 +11,11 @@ from jax.typing import ArrayLike
 
 from jaxattn.configs.attention.problem import MAX_LENGTH
 from jaxattn.lowering.attention.operands import Gradients, Operands, Residuals
+from jaxattn.lowering.attention.plain import sinks_gradient
 from jaxattn.lowering.primitive import sum_to, vary_together
 from jaxattn.ops.arguments import Implementation, flag, float_operands
 from jaxattn.ops.attention import options as check
-from jaxattn.ops.attention.core import AttentionConfig, Request, named, with_gradient
+from jaxattn.ops.attention.core import AttentionConfig, Request, Results, named, with_gradient
 from jaxattn.ops.attention.dense import Window
 from jaxattn.ops.attention.route import Route
 
@@ -71,7 +72,7 @@ def ring_attention(
         out, lse = named(*ring.plain(operands))
     else:
         ring.request.check_backward(next(ring.blocks(operands, _keys(operands), 0))[0])
-        out, lse = _attend(ring, operands)
+        out, lse = _attend(ring, return_lse, operands)
     return (route.collect(out, -3), route.collect(lse, -1).mT) if return_lse else route.collect(out, -3)
 
 
@@ -133,9 +134,10 @@ class _Ring:
                 kv_length = jnp.expand_dims(kv_length, range(block.q.ndim - 3))
             yield vary_together(block._replace(lower=lower, upper=upper, kv_length=kv_length)), q_slot, kv_slot
 
-    def forward(self, operands: Operands) -> tuple[jax.Array, jax.Array]:
+    def forward(self, operands: Operands, return_lse: bool) -> Results:
         visit = functools.partial(self._attend, self.request.forward, operands)
-        return self._circle(visit, _Sums.start(operands), _keys(operands)).finish(operands.q.dtype)
+        out, lse = self._circle(visit, _Sums.start(operands), _keys(operands)).finish(operands.q.dtype)
+        return out, lse if return_lse else None
 
     def plain(self, operands: Operands) -> tuple[jax.Array, jax.Array]:
         """For autodiff, which would save the keys of every step. Here a step fetches its own, in both passes."""
@@ -205,8 +207,7 @@ class _Ring:
 def _sinks_gradient(residuals: Residuals) -> jax.Array:
     operands, out, lse, d_out, d_lse = residuals
     delta = (out.astype(jnp.float32) * d_out).sum(-1).mT - (0 if d_lse is None else d_lse)
-    weight = jnp.where(lse == -jnp.inf, 0, jnp.exp(operands.sinks[..., None] - lse))
-    return sum_to(-(weight * delta).sum(-1), operands.sinks)
+    return sum_to(sinks_gradient(operands.sinks, lse, delta), operands.sinks)
 
 
 _attend = with_gradient(_Ring.forward, _Ring.backward)

@@ -14,7 +14,7 @@ from jaxattn.lowering import target
 from jaxattn.tools.bench import attention_peers as peers
 from jaxattn.tools.bench import attention_startup, report
 from jaxattn.tools.bench.attention_cases import Arrays, Case, all_cases, step
-from jaxattn.tools.bench.timing import measure, on_cuda
+from jaxattn.tools.bench.timing import measure, on_cuda, untuned
 
 LAYERS = 32
 LARGEST_UNFUSED = 2**29
@@ -75,10 +75,8 @@ def _compile(case: Case) -> dict[str, Any]:
         steps["deterministic"] = step(case.ours(deterministic_grad=True), backward)
         steps["loop"] = _layers(steps["ours"])
     shapes = {name: jax.eval_shape((_even(case) if name == "cudnn" else case).arrays) for name in steps}
-    # Only ours and its peers are timed, so the reference need not be tuned.
-    untuned = {"xla_gpu_autotune_level": 0} if on_cuda() else None
     return {
-        name: jax.jit(function).lower(shapes[name]).compile(untuned if name == "reference" else None)
+        name: jax.jit(function).lower(shapes[name]).compile(untuned() if name == "reference" else None)
         for name, function in steps.items()
     }
 

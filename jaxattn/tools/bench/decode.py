@@ -10,14 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import typer
 
-from jaxattn.configs.attention import FORWARD
 from jaxattn.lowering import target
 from jaxattn.tools.bench import cold, report
 from jaxattn.tools.bench.attention import LARGEST_DIFFERENCE, difference
 from jaxattn.tools.bench.attention_cases import Arrays, Case, all_cases
 from jaxattn.tools.bench.decode_cases import SHAPES, arrays, ways
-from jaxattn.tools.bench.rope import copy_bandwidth
-from jaxattn.tools.bench.timing import on_cuda
+from jaxattn.tools.bench.timing import copy_bandwidth, on_cuda, untuned
 
 LARGEST_FP8_DIFFERENCE = 0.08
 """From the result on the 16-bit inputs, as a share of its norm. Rounding one operand to FP8 moves it by about 0.027."""
@@ -26,7 +24,7 @@ LARGE_CACHE = 256 * 10**6
 
 RATIOS = (
     *("vs_cudnn", "vs_jnp", "page16_of_contiguous", "page64_of_contiguous"),
-    *("fp8_over_page16", "fp8_over_page64", "fp8_over_16_bit", "widened_over_16_bit"),
+    *("fp8_over_page16", "fp8_over_page64", "fp8_over_16_bit", "fp8_qk_over_16_bit"),
 )
 
 
@@ -70,14 +68,12 @@ def _times(case: Case, x: Arrays) -> tuple[dict[str, float], float]:
     calls: dict[str, tuple[Callable[..., Any], Any]] = {
         name: (way, jax.jit(way.inputs)(x)) for name, way in served.items()
     }
-    calls["jnp"] = served["ours"].reference, x
-    config = FORWARD.select(case.problem, target.current().likeliest).config
-    if prefill and target.local_gpu() and config and not config.portable:  # Its kernel takes FP8 after XLA widens it.
-        calls["fp8_widened"] = functools.partial(served["fp8"], config=config), calls["fp8"][1]
     if on_cuda() and "v" in x and not prefill:
         calls["cudnn"] = functools.partial(_cudnn, case), x
+    elif not prefill:
+        calls["jnp"] = served["ours"].reference, x
     programs = {name: (cold.Program(function, [inputs]), [inputs]) for name, (function, inputs) in calls.items()}
-    expected = programs["jnp"][0](x)
+    expected = jax.jit(served["ours"].reference, compiler_options=untuned())(x)
     for name, (program, inputs) in programs.items():
         error = float(difference(program(*inputs), expected, None))
         limit = LARGEST_FP8_DIFFERENCE if "fp8" in name else LARGEST_DIFFERENCE
@@ -111,11 +107,11 @@ def measure(case: Case, copy: float) -> report.Row:
         "of_copy": bandwidth and bandwidth / copy,
         "TFLOP/s": flops / times["ours"] / 1e6,
         "vs_cudnn": ratio("cudnn", "ours"),
-        "vs_jnp": ratio("jnp", "ours", "cudnn" not in times),
+        "vs_jnp": ratio("jnp", "ours"),
         "page16_of_contiguous": ratio("ours", "page16"),
         "page64_of_contiguous": ratio("ours", "page64"),
         "fp8_over_page16": ratio("page16", "fp8_page16", large),
         "fp8_over_page64": ratio("page64", "fp8_page64", large),
         "fp8_over_16_bit": ratio("ours", "fp8"),
-        "widened_over_16_bit": ratio("ours", "fp8_widened"),
+        "fp8_qk_over_16_bit": ratio("ours", "fp8_qk"),
     }

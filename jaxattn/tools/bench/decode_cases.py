@@ -24,7 +24,8 @@ class Serving:
 
     case: Case
     page_size: int | None = None
-    fp8: bool = False
+    fp8: str = ""
+    """The operands that are FP8."""
 
     def inputs(self, x: Arrays) -> dict[str, Any]:
         """From `arrays(case)`."""
@@ -40,9 +41,8 @@ class Serving:
                 laid[name] = padded.reshape(order.size, self.page_size, *padded.shape[2:])[order]
             laid["table"] = jnp.asarray(np.argsort(order).reshape(case.batch, width), jnp.int32)
             laid.setdefault("lengths", jnp.full(case.batch, case.kv_len, jnp.int32))
-        if self.fp8:
-            for name in x.keys() & ("qkv" if case.q_len == case.kv_len else "kv"):
-                laid[name] = quantize(laid[name], (None,), implementation="xla")
+        for name in x.keys() & self.fp8:
+            laid[name] = quantize(laid[name], (None,), implementation="xla")
         return laid
 
     def __call__(self, x: dict[str, Any], **how: Any) -> jax.Array:
@@ -88,12 +88,12 @@ def ways(case: Case) -> dict[str, Serving]:
     if "latent" in case.options:
         return {"ours": Serving(case, LATENT_PAGE)}
     if case.q_len == case.kv_len:
-        return {"ours": Serving(case), "fp8": Serving(case, fp8=True)}
+        return {"ours": Serving(case), "fp8": Serving(case, fp8="qkv"), "fp8_qk": Serving(case, fp8="qk")}
     paged = {f"page{size}": Serving(case, size) for size in (16, 64)}
     return {
         "ours": Serving(case),
         **paged,
-        **{f"fp8_{name}": Serving(case, x.page_size, True) for name, x in paged.items()},
+        **{f"fp8_{name}": Serving(case, x.page_size, "kv") for name, x in paged.items()},
     }
 
 

@@ -99,7 +99,7 @@ def prepare(case: Case) -> Match:
         return gemm(a, b, bias=bias, **options)
 
     fp8 = case.table == "fp8"
-    if fp8:  # The peer gets the same numbers in bf16. In one program, XLA would drop the rounding to FP8 from those.
+    if fp8:  # The peer gets the same numbers in bf16.
         to_fp8, like = jax.jit(_quantised).lower(*like).compile(), list(jax.eval_shape(_quantised, *like))
         to_bf16 = jax.jit(_dequantised).lower(*like).compile()
 

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
@@ -17,7 +16,7 @@ from jaxattn.lowering.quantized import FP8_DTYPES, Block, Quantized, fp8_dtype
 from jaxattn.ops.quantize import quantize
 from jaxattn.ops.rope import qk_norm_rope_quant, rope
 from jaxattn.tools.bench import report
-from jaxattn.tools.bench.timing import RUNS, measure
+from jaxattn.tools.bench.timing import RUNS, copy_bandwidth, measure
 
 DECODE_TOKENS = (1, 8, 64)
 TABLE_ROWS = 16384
@@ -152,21 +151,6 @@ def _difference(ours: Any, peer: Any) -> jax.Array:
 
     pairs = zip(numbers(ours), numbers(peer), strict=True)
     return jnp.stack([jnp.linalg.vector_norm(a - b) / jnp.linalg.vector_norm(b) for a, b in pairs]).max()
-
-
-def copy_bandwidth() -> float:
-    """GB/s, read plus written, of copying an array far larger than any cache, by the faster of two means."""
-    [x] = _normal(0, ((2**30 if target.local_gpu() else 2**24,),))
-    copy = jax.jit(jnp.copy)
-
-    def copies() -> None:
-        for _ in range(RUNS):
-            y = copy(x)
-        y.block_until_ready()
-
-    # The driver's copy is not a kernel, so only the host's clock sees it. XLA's own kernel falls far short on an H200.
-    seconds = min(min(timeit.repeat(copies, number=1, repeat=3)) / RUNS, measure(jax.jit(jnp.negative), [x]).time / 1e3)
-    return 2 * x.nbytes / seconds / 1e9
 
 
 def run(case: Case, copy: float) -> report.Row:

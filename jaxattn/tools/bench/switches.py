@@ -10,7 +10,7 @@ from jaxattn.configs.attention import portable
 from jaxattn.lowering import target
 from jaxattn.tools.bench import report, samples
 from jaxattn.tools.bench.attention_cases import Case, all_cases, step
-from jaxattn.tools.bench.timing import measure
+from jaxattn.tools.bench.timing import measure, untuned
 from jaxattn.tools.tuning.jobs import jobs_of
 
 _OFF: dict[str, Any] = {"chiplets": 1, "paired": False, "reverse": False, "buffer_loads": False}
@@ -42,7 +42,7 @@ def _measure(case: Case, backward: bool, variants: dict[str, dict[str, Any]]) ->
     x, arch = case.arrays(), target.current().likeliest
     [job] = jobs_of(case.ours(), [x])
     configs: list[Any] = [rule(job.problem, arch).config for rule in (portable.forward_rule, portable.backward_rule)]
-    expected = jax.jit(step(case.ours(implementation="xla"), backward))(x)
+    expected = jax.jit(step(case.ours(implementation="xla"), backward), compiler_options=untuned())(x)
     check = samples.checker(x, expected)
 
     def time(switches: dict[str, Any]) -> float:

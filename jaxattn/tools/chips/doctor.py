@@ -14,6 +14,7 @@ import typer
 from jaxattn.configs.architectures import KIB
 from jaxattn.lowering import target
 from jaxattn.tools.bench import samples
+from jaxattn.tools.bench.timing import untuned
 from jaxattn.tools.chips.examples import EXAMPLES, Example
 from jaxattn.tools.chips.invariants import INVARIANTS, Pair
 from jaxattn.tools.errors import errors_as_messages
@@ -94,5 +95,6 @@ def _against_plain_jax(example: Example, sizes: tuple[Any, ...], details: list[s
     ]
     kernels = functools.partial(example.function, implementation="triton", config=example.config)
     details += [f"{record.kernel}: {record.config} ({record.source})" for record in explain(kernels, *arguments)]
-    expected = jax.jit(functools.partial(example.function, implementation="xla"))(*arguments)
+    plain = jax.jit(functools.partial(example.function, implementation="xla"), compiler_options=untuned())
+    expected = plain(*arguments)
     return samples.checker(arguments, expected)(jax.jit(kernels)(*arguments), expected)

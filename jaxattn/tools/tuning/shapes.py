@@ -106,7 +106,8 @@ def _serving(row: Row, case: attention_cases.Case) -> decode_cases.Serving:
     if sparse and sizes.size("topk") > case.kv_len:
         raise row.error(f"topk must be at most kv_len, {case.kv_len}, got {options['topk']}")
     page_size = sizes.size("page") if "page" in options else decode_cases.LATENT_PAGE if "latent" in options else None
-    return decode_cases.Serving(case, page_size, "fp8" in options)
+    fp8 = "qkv" if case.q_len == case.kv_len else "kv"
+    return decode_cases.Serving(case, page_size, fp8 if "fp8" in options else "")
 
 
 def _serve(way: decode_cases.Serving) -> jax.Array:

@@ -21,10 +21,10 @@ def pages_of(caches: Caches, example: tl.tensor, run: Run) -> tl.tensor:
 
 @triton.jit
 def look_up(
-    start: tl.tensor, pages: tl.tensor, caches: Caches, run: Run, STEP: tl.constexpr, PAGE: tl.constexpr
+    start: tl.tensor, columns: tl.tensor, pages: tl.tensor, caches: Caches, run: Run, PAGE: tl.constexpr
 ) -> tuple:
-    """The rows that hold a block's keys, and which of them may be read."""
-    columns = tl.arange(0, STEP)
+    """The rows that hold a block's keys, and which of them may be read. `columns` counts from 0."""
+    STEP: tl.constexpr = columns.shape[0]
     rows = start + columns
     live = (rows - run.first_key).to(tl.uint32) < (run.stop_key - run.first_key).to(tl.uint32)
     if pages is not None:
@@ -34,7 +34,7 @@ def look_up(
         rows = page * PAGE + (keys % PAGE).to(tl.int32)
         found = page.to(tl.uint32) < (caches.size // PAGE).to(tl.uint32)
         if PAGE % STEP == 0:
-            rows, live = rows + columns, live & (tl.full([STEP], 0, tl.int32) < found.to(tl.int32))
+            rows, live = rows + columns, live & (columns * 0 < found.to(tl.int32))
         else:
             live = found
     return rows, live

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from jaxattn.kernels.attention.decode.plan import place_of, run_of, share_size, unpack
 from jaxattn.kernels.attention.decode.records import Parts, Plan
+from jaxattn.kernels.attention.decode.results import part_start
 from jaxattn.kernels.attention.portable.rows import padded
 from jaxattn.kernels.attention.softmax import finite
 
@@ -15,22 +16,20 @@ def attention_decode_merge(
     packing: tl.constexpr, ROWS: tl.constexpr, PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes `ROWS` rows of one lane of the tile that a share left unfinished, `PARTS` parts at a time."""
-    HEIGHT: tl.constexpr = packing.tokens * packing.heads
-    BANDS: tl.constexpr = (HEIGHT + ROWS - 1) // ROWS
+    BANDS: tl.constexpr = (packing.tokens * packing.heads + ROWS - 1) // ROWS
     share, lane = tl.program_id(0) // BANDS // packing.lanes, tl.program_id(0) // BANDS % packing.lanes
     index = tl.load(parts.unfinished + share)
     size, _total = share_size(plan)
     if index >= 0:
-        run, stop = run_of(index, plan), tl.cdiv(tl.load(plan.ends + index), size)
-        rows = tl.program_id(0) % BANDS * ROWS + tl.arange(0, ROWS)
-        tokens, heads, real = unpack(rows, lane, run, spec, packing)
+        run, stop = run_of(index, plan), tl.cdiv(tl.load(plan.table + index), size)
+        rows = unpack(tl.program_id(0) % BANDS * ROWS + tl.arange(0, ROWS), lane, run, spec, packing)
         columns = tl.arange(0, padded(spec.value_dim))
         peak, total = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
         acc = tl.zeros([ROWS, padded(spec.value_dim)], tl.float32)
         for first in range(share, stop, PARTS):
             shares = first + tl.arange(0, PARTS)[None, :]
-            part = ((2 * shares + (shares == share)).to(tl.int64) * packing.lanes + lane) * HEIGHT + rows[:, None]
-            live = real[:, None] & (shares < stop)
+            part = part_start(shares, shares == share, lane, packing) + rows.numbers[:, None]
+            live = rows.real[:, None] & (shares < stop)
             lses = tl.load(parts.lse + part, live, float("-inf"))
             inside = live[:, :, None] & (columns < spec.value_dim)
             outs = tl.load(parts.out + part[:, :, None] * spec.value_dim + columns, inside, 0.0)
@@ -38,8 +37,8 @@ def attention_decode_merge(
             weights, decay = tl.exp(lses - finite(top)[:, None]), tl.exp(peak - finite(top))
             peak, total = top, total * decay + tl.sum(weights, 1)
             acc = acc * decay[:, None] + tl.sum(outs * weights[:, :, None], 1)
-        target = place_of(index // plan.tiles_each, run.token + tokens, heads, q_size, spec)
+        target = place_of(rows, index // plan.tiles_each, run, q_size, spec)
         acc *= tl.where(total == 0, 0.0, 1 / total)[:, None]
-        inside_out = real[:, None] & (columns < spec.value_dim)
+        inside_out = rows.real[:, None] & (columns < spec.value_dim)
         tl.store(out + target[:, None] * spec.value_dim + columns, acc.to(out.dtype.element_ty), inside_out)
-        tl.store(lse + target, peak + tl.log(total), real)
+        tl.store(lse + target, peak + tl.log(total), rows.real)

@@ -3,51 +3,89 @@
 import triton
 import triton.language as tl
 
-from jaxattn.kernels.attention.decode.records import Plan, Run
+from jaxattn.kernels.attention.decode.records import Plan, Rows, Run, Share, Stretch
+from jaxattn.kernels.attention.records import Operand, Scene
+from jaxattn.kernels.attention.tiles import LOG2E, Tile, of_example
 
-_SEARCHED = tl.constexpr(512)
+SEARCHED = tl.constexpr(512)
+"""The tiles that a program looks through at once. A bisection would wait for memory at each turn."""
 
 
 @triton.jit
 def share_size(plan: Plan) -> tuple:
     """The steps of one share, and of all."""
-    total = tl.load(plan.ends + plan.tiles - 1)
+    total = tl.load(plan.table + plan.tiles - 1)
     return tl.maximum(tl.cdiv(total, plan.shares), plan.least), total
 
 
 @triton.jit
-def tiles_between(start: tl.tensor, stop: tl.tensor, plan: Plan) -> tuple:
-    """The range of tiles that have any of these steps. A bisection would wait for memory at each turn."""
+def share_of(program: tl.tensor, searched: tl.tensor, plan: Plan, spec: tl.constexpr, packing: tl.constexpr) -> Share:
+    """`searched` counts up to `SEARCHED`."""
+    number, lane = program // packing.lanes, program % packing.lanes
+    size, total = share_size(plan)
+    start, stop = number * size, tl.minimum(number * size + size, total)
     # Summed inside the loop: after one sum at its end, Triton forgets that later pointers are aligned.
     before, within = 0, 1
-    for first in range(0, plan.tiles, _SEARCHED):
-        tiles = first + tl.arange(0, _SEARCHED)
-        ends = tl.load(plan.ends + tiles, tiles < plan.tiles, 0x7FFFFFFF)
+    for first in range(0, plan.tiles, SEARCHED):
+        tiles = first + searched
+        ends = tl.load(plan.table + tiles, tiles < plan.tiles, 0x7FFFFFFF)
         before, within = before + tl.sum((ends <= start).to(tl.int32)), within + tl.sum((ends < stop).to(tl.int32))
-    return before, within
+    return Share(number, lane, lane // (packing.lanes // spec.kv_heads), start, stop, before, within)
 
 
 @triton.jit
 def run_of(tile: tl.tensor, plan: Plan) -> Run:
     x = ()
-    for field in tl.static_range(9):
-        x += (tl.load(plan.runs + field * plan.tiles + tile),)
+    for field in tl.static_range(1, 10):
+        x += (tl.load(plan.table + field * plan.tiles + tile),)
     return Run(x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7], x[8])
 
 
 @triton.jit
-def unpack(rows: tl.tensor, lane: tl.tensor, run: Run, spec: tl.constexpr, packing: tl.constexpr) -> tuple:
-    """The rows' tokens, counted from the tile's first; their query heads; and which of them exist."""
-    GROUP: tl.constexpr = spec.q_heads // spec.kv_heads
-    EACH: tl.constexpr = packing.lanes // spec.kv_heads
-    tokens, member = rows // packing.heads, lane % EACH * packing.heads + rows % packing.heads
-    real = (tokens < run.size) & (member < GROUP)
-    return tl.where(real, tokens, 0), lane // EACH * GROUP + tl.where(real, member, 0), real
+def stretch_of(tile: tl.tensor, share: Share, plan: Plan, tiling: tl.constexpr) -> Stretch:
+    run, example = run_of(tile, plan), tl.cast(tile, tl.int32) // plan.tiles_each
+    begin, end = tl.load(plan.table + tile - 1, tile > 0, 0), tl.load(plan.table + tile)
+    first, stop = tl.maximum(share.start, begin), tl.minimum(share.stop, end)
+    shift = run.first_key // tiling.step - begin
+    return Stretch(example, run, first + shift, stop + shift, first == begin, (first == begin) & (stop == end))
 
 
 @triton.jit
-def place_of(
-    example: tl.tensor, tokens: tl.tensor, heads: tl.tensor, q_size: tl.tensor, spec: tl.constexpr
-) -> tl.tensor:
+def as_tile(stretch: Stretch, share: Share, scene: Scene) -> Tile:
+    """What scores and masks need to know."""
+    run, scale = stretch.run, of_example(scene.scale, stretch.example, None)
+    gain = of_example(scene.softcap, stretch.example, scale) * LOG2E
+    return Tile(stretch.example, share.kv_head, run.query, run.q_stop, run.stop_key, run.lower, run.upper, scale, gain)
+
+
+@triton.jit
+def at_edge(start: tl.tensor, run: Run, scene: Scene, tiling: tl.constexpr) -> tl.tensor:
+    """Whether some query of the tile may not see all of this block."""
+    edge = True
+    if scene.mask is None and scene.q_segments is None and scene.first_key is None:
+        stop = tl.minimum(run.query + run.upper + 1, run.stop_key)
+        edge = (start < run.q_stop - 1 + run.lower) | (start + tiling.step > stop)
+    return edge
+
+
+@triton.jit
+def unpack(numbers: tl.tensor, lane: tl.tensor, run: Run, spec: tl.constexpr, packing: tl.constexpr) -> Rows:
+    GROUP: tl.constexpr = spec.q_heads // spec.kv_heads
+    EACH: tl.constexpr = packing.lanes // spec.kv_heads
+    tokens, member = numbers // packing.heads, lane % EACH * packing.heads + numbers % packing.heads
+    real = (tokens < run.size) & (member < GROUP)
+    tokens, heads = tl.where(real, tokens, 0), lane // EACH * GROUP + tl.where(real, member, 0)
+    return Rows(numbers, tokens, heads, real, real & (run.query + tokens < run.q_stop))
+
+
+@triton.jit
+def place_of(rows: Rows, example: tl.tensor, run: Run, q_size: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """In an array `[examples, q_size, q_heads]`."""
-    return (example.to(tl.int64) * q_size + tokens) * spec.q_heads + heads
+    return (example.to(tl.int64) * q_size + (run.token + rows.tokens)) * spec.q_heads + rows.heads
+
+
+@triton.jit
+def query_starts(q: Operand, rows: Rows, stretch: Stretch, scene: Scene, spec: tl.constexpr) -> tl.tensor:
+    """A column of pointers."""
+    example = of_example(q.examples, stretch.example, stretch.example)
+    return q.data + place_of(rows, example, stretch.run, scene.q_size, spec)[:, None] * spec.head_dim

@@ -51,10 +51,8 @@ class Caches(NamedTuple):
 
 
 class Plan(NamedTuple):
-    runs: Any
-    """`[9, tiles]`: the fields of each tile's `Run`."""
-    ends: Any
-    """`[tiles]`: the steps of all tiles up to and including each."""
+    table: Any
+    """`[10, tiles]`: the steps of all tiles up to and including each, and then the fields of its `Run`."""
     tiles: Any
     tiles_each: Any
     """Of one example."""
@@ -64,17 +62,64 @@ class Plan(NamedTuple):
 
 
 class Run(NamedTuple):
-    """A tile's queries, and the keys that they see."""
+    """Consecutive queries of one sequence, such as a tile's, and the keys that they see."""
 
     sequence: Any
     token: Any
+    """The place of the run's first query among all the tokens of q."""
     size: Any
     query: Any
+    """The number of that query. Query `i` sees the keys from `i + lower` to `i + upper`, if `i < q_stop`."""
     q_stop: Any
     lower: Any
     upper: Any
     first_key: Any
+    """No key outside these two is read."""
     stop_key: Any
+
+
+class Share(NamedTuple):
+    """A program's work: the steps from `start` to `stop`, which lie in the tiles from `first_tile` to `stop_tile`."""
+
+    number: Any
+    lane: Any
+    kv_head: Any
+    start: Any
+    stop: Any
+    first_tile: Any
+    stop_tile: Any
+
+
+class Stretch(NamedTuple):
+    """What a share has of one tile."""
+
+    example: Any
+    run: Run
+    first_block: Any
+    stop_block: Any
+    opens: Any
+    """Whether that includes the tile's first step."""
+    whole: Any
+
+
+class Rows(NamedTuple):
+    """A tile's rows."""
+
+    numbers: Any
+    tokens: Any
+    """Counted from the tile's first."""
+    heads: Any
+    real: Any
+    """Whether the row has a place in the result."""
+    asking: Any
+    """Whether it also lies within its sequence's length."""
+
+
+class Results(NamedTuple):
+    out: Any
+    lse: Any
+    parts: Any
+    """`Parts`, or None if no tile lies in two shares."""
 
 
 class Parts(NamedTuple):

@@ -11,13 +11,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from jaxattn.kernels.attention.hopper.feed import follow
-from jaxattn.kernels.attention.hopper.lazy_softmax import lazy_advance
+from jaxattn.kernels.attention.hopper.lazy_softmax import lazy_advance, thread_sums
 from jaxattn.kernels.attention.hopper.matrices import (
     as_operand,
     as_rows,
     block_at,
     finish,
     finish_outer,
+    pinned,
     product_layout,
     row_numbers,
     start_inner,
@@ -28,8 +29,8 @@ from jaxattn.kernels.attention.hopper.matrices import (
 from jaxattn.kernels.attention.hopper.query_major import Inputs, Queues, bias_of, load, make_queues
 from jaxattn.kernels.attention.portable.rows import head_start
 from jaxattn.kernels.attention.records import Scene, Schedule
-from jaxattn.kernels.attention.scores import dropped, hide, scores
-from jaxattn.kernels.attention.softmax import conclude, within_length
+from jaxattn.kernels.attention.scores import Block, dropped, hide, query_scales, scores
+from jaxattn.kernels.attention.softmax import advance, conclude, within_length
 from jaxattn.kernels.attention.tiles import Tile, Walk, block_start, locate
 from jaxattn.kernels.pipeline import await_full, release, stages
 
@@ -51,6 +52,8 @@ class Work(NamedTuple):
     tile: Tile
     walk: Walk
     q: Sequence
+    q_scales: Sequence
+    """One vector if the queries are FP8, or else empty."""
 
 
 class Progress(NamedTuple):
@@ -68,13 +71,25 @@ def _work(
     tiling: gl.constexpr,
 ) -> Work:  # fmt: skip
     tile, walk = locate(dealt, scene, schedule, spec, tiling)
-    return Work(tile, walk, stages(queues.own[0], done))
+    scales = [query_scales(row_numbers(tile.start, tiling.step), scene, tile, spec) for _ in queues.k_scales]
+    return Work(tile, walk, stages(queues.own[0], done), scales)
 
 
 @gluon.jit
-def _thread_sums(p: gl.tensor) -> gl.tensor:
-    """Four threads hold a row. Each keeps a sum of its own, and they meet only at the end of a tile."""
-    return gl.sum(gl.sum(p.reshape([p.shape[0], p.shape[1] // 8, 4, 2]), 3), 1)
+def _masked(
+    s: gl.tensor, k_scales: gl.tuple, edge: gl.tensor, work: Work, scene: Scene, block: Block, tiling: gl.constexpr
+) -> tuple:
+    """The scores, and their gain. Given the keys' FP8 scales, it applies those, and puts the queries' in the gain."""
+    gain = work.tile.gain
+    if len(k_scales) > 0:
+        by_key, gain = k_scales[0][None, :], work.q_scales[0][:, None] * gain
+        if edge:  # A scale may be 0 or negative, so a mask must come after it.
+            s = hide(s * by_key * gain, scene, work.tile, block, tiling)
+            by_key, gain = gl.full_like(by_key, 1), gl.full_like(gain, 1)
+        s *= by_key
+    elif edge:
+        s = hide(s, scene, work.tile, block, tiling)
+    return s, gain
 
 
 @gluon.jit
@@ -83,10 +98,14 @@ def _round(
     tiling: gl.constexpr, manner: gl.constexpr, FIRST: gl.constexpr,
 ) -> tuple:  # fmt: skip
     """Takes in block `n`. For a tile's `FIRST`, also returns the finished accumulator of the tile before."""
+    LAZY: gl.constexpr = manner.lazy_softmax and spec.folded and not FIRST
+    # Whether FP8 scales are applied among the exponentials, where they cost least.
+    LATE: gl.constexpr = LAZY and len(work.q_scales) > 0 and scene.softcap is None
     tile, walk = work.tile, work.walk
     # A program's very first round has no previous block: its p·v multiplies stale data, which goes unread.
     begun = n > 0 if FIRST else True
     await_full(queues.k_ring, n)
+    k_scales = [x.load(gl.SliceLayout(0, product_layout(tiling.step))) for x in stages(queues.k_scales, n)]
     if manner.take_turns:
         gl.inline_asm(AWAIT_TURN)
     qk = start_inner(work.q, stages(queues.k, n))
@@ -97,21 +116,27 @@ def _round(
 
     block = block_at(tile.head, row_numbers(tile.start, tiling.step), block_start(walk, step, tiling), tiling)
     bias = bias_of(queues, n, scene, tile, block, tiling)
-    s, _slope = scores(finish(len(pv), deps=[qk]), bias, scene, tile, block, spec)
+    qk = gl.convert_layout(finish(len(pv), deps=[qk]), product_layout(tiling.step), assert_trivial=True)
+    if len(k_scales) > 0 and not LATE:
+        qk = qk * k_scales[0][None, :] * work.q_scales[0][:, None]
+    s, _slope = scores(qk, bias, scene, tile, block, spec)
     release(queues.k_ring, n)
-    if step < walk.edges:
-        s = hide(s, scene, tile, block, tiling)
-    peak = gl.full_like(so_far.peak, float("-inf")) if FIRST else so_far.peak
-    weights, peak, decay, moved = lazy_advance(s, peak, tile, spec, manner.lazy_softmax, FIRST)
-    sums = _thread_sums(weights)
-    weights = dropped(weights, scene, tile, block, spec)
+    s, gain = _masked(s, k_scales if LATE else [], step < walk.edges, work, scene, block, tiling)
+    if LAZY:
+        p, sums, peak, decay, moved = lazy_advance(s, gain, so_far.peak, queues.v, scene, tile, block, spec)
+    else:
+        peak = gl.full_like(so_far.peak, float("-inf")) if FIRST else so_far.peak
+        weights, peak, decay = advance(s, peak, tile, spec)
+        sums, moved = thread_sums(weights), True
+        weights = dropped(weights, scene, tile, block, spec)
 
     # Long since true. Its branch keeps ptxas from waiting for p·v ahead of the exponentials.
     await_full(queues.v_ring, n - 1, begun)
     acc = finish_outer(pv, so_far.p, 0)
     if begun:
         release(queues.v_ring, n - 1)
-    p = as_operand(weights, queues.v)
+    if not LAZY:
+        p = as_operand(weights, queues.v)
     if FIRST:
         result = Progress(zeros(queues.v), p, peak, sums), acc
     else:
@@ -147,10 +172,9 @@ def _attend(
     work = _work(dealt, queues, done, scene, schedule, spec, tiling)
     nothing = gl.zeros([tiling.own, tiling.step], gl.float32, product_layout(tiling.step))
     # Known zeros would be carried round the loop as single halves, and repacking those serialises the MMAs.
-    p = as_operand(nothing, queues.v)
-    p = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [p], p.dtype, is_pure=False, pack=2)
+    p = pinned(as_operand(nothing, queues.v))
     peak = gl.zeros([tiling.own], gl.float32, gl.SliceLayout(1, nothing.type.layout))
-    so_far = Progress(zeros(queues.v), p, peak, _thread_sums(nothing))
+    so_far = Progress(zeros(queues.v), p, peak, thread_sums(nothing))
     if manner.take_turns:
         gl.inline_asm(FIRST_TURN)
 
@@ -187,5 +211,5 @@ def attention_forward_sm90(
             (load, (inputs, queues, scene, schedule, spec, tiling, False)),
         ],
         [1, 1],
-        [40, 40],
+        [24, 24],
     )

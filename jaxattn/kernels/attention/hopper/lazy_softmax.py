@@ -1,54 +1,67 @@
 """An online softmax that seldom rescales.
 
-A row's shift need not be its maximum, only close to it. It is set `HEADROOM` powers of 2 above the maximum so far, and
-stays there until some score in the warp reaches it. Until then a block needs no row maxima, shuffles or rescaling: just
-a test that every exponent is negative.
+A row's shift need not be its maximum, only close to it. So a block's weights are taken with the shift that the row has,
+and kept unless their sum shows that a score has far outgrown it. That needs no maxima, shuffles or rescaling, and lets
+all the arithmetic run between the exponentials, which are the slow part.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from jaxattn.kernels.attention.softmax import advance, finite
+from jaxattn.kernels.attention.hopper.matrices import as_operand, as_rows, pinned
+from jaxattn.kernels.attention.records import Scene
+from jaxattn.kernels.attention.scores import Block, dropped
+from jaxattn.kernels.attention.softmax import finite
 from jaxattn.kernels.attention.tiles import Tile
 
-HEADROOM = gl.constexpr(4)
-"""More would push float16 weights towards the subnormals."""
+LARGEST_SUM = gl.constexpr(4096.0)
+"""Of the weights that one thread has of a row. Each must fit float16."""
+
+
+@gluon.jit
+def thread_sums(p: gl.tensor) -> gl.tensor:
+    """Four threads hold a row. Each keeps a sum of its own, and they meet only at the end of a tile."""
+    return gl.sum(gl.sum(p.reshape([p.shape[0], p.shape[1] // 8, 4, 2]), 3), 1)
 
 
 @gluon.constexpr_function
 def _vote(outputs: tuple, inputs: tuple) -> str:
-    exponents, peaks = inputs
-    signs = "".join(f"and.b32 signs, signs, {x}; " for x in exponents)
+    sums, peaks = inputs
+    large = "".join(f"setp.ge.or.f32 p, {x}, {LARGEST_SUM.value}, p; " for x in sums)
     unset = "".join(f"setp.eq.or.f32 p, {peak}, 0fFF800000, p; " for peak in peaks)
     return (
-        f"{{ .reg .b32 signs; .reg .pred p; mov.b32 signs, -1; {signs} setp.ge.s32 p, signs, 0; {unset}"
+        f"{{ .reg .pred p; setp.ne.b32 p, 0, 0; {large}{unset}"
         f"vote.sync.any.pred p, p, -1; selp.b32 {outputs[0][0]}, 1, 0, p; }}"
     )
 
 
 @gluon.jit
-def _outgrown(exponents: gl.tensor, peak: gl.tensor) -> gl.tensor:
-    """Whether this warp has an exponent that is not negative, or a row with no shift yet. Warps may disagree."""
-    return gl.inline_asm(_vote, ("=r", "f", "f"), [exponents, peak], gl.int32) != 0
+def _outgrown(sums: gl.tensor, peak: gl.tensor) -> gl.tensor:
+    """Whether this warp has a sum that is too large, or a row with no shift yet. Warps may disagree."""
+    return gl.inline_asm(_vote, ("=r", "f", "f"), [sums, peak], gl.int32) != 0
+
+
+@gluon.jit
+def _weigh(exponents: gl.tensor, values: gl.tuple, scene: Scene, tile: Tile, block: Block, spec: gl.constexpr) -> tuple:
+    """Rounded at once, since the registers cannot hold the exponents and the weights too in fp32."""
+    weights = gl.exp2(exponents)
+    return pinned(as_operand(dropped(weights, scene, tile, block, spec), values)), thread_sums(weights)
 
 
 @gluon.jit
 def lazy_advance(
-    s: gl.tensor, peak: gl.tensor, tile: Tile, spec: gl.constexpr, LAZY: gl.constexpr, FIRST: gl.constexpr
-) -> tuple:
-    """What `advance` returns, and whether the decay must be applied. A tile's `FIRST` block sets the shift."""
-    if FIRST or not (LAZY and spec.folded):
-        p, peak, decay = advance(s, peak, tile, spec, HEADROOM if LAZY else 0)
-        moved = True
-    else:
-        shift = finite(peak)
-        exponents = s * tile.gain - shift[:, None]
-        moved, decay = _outgrown(exponents, peak), shift
-        if moved:
-            # Only rows that need it move, so that no row's rounding depends on its neighbours.
-            rise = gl.max(exponents, 1)
-            top = gl.where((rise > 0) | (peak == float("-inf")), rise + (shift + HEADROOM), peak)
-            exponents -= (finite(top) - shift)[:, None]
-            peak, decay = top, gl.exp2(peak - finite(top))
-        p = gl.exp2(exponents)
-    return p, peak, decay, moved
+    s: gl.tensor, gain: gl.tensor, peak: gl.tensor, values: gl.tuple, scene: Scene, tile: Tile, block: Block,
+    spec: gl.constexpr,
+) -> tuple:  # fmt: skip
+    """The weights for `values`, their `thread_sums`, the new peaks, the decay, and whether that must be applied."""
+    shift = finite(peak)
+    exponents = s * gain - shift[:, None]
+    p, sums = _weigh(exponents, values, scene, tile, block, spec)
+    moved, decay = _outgrown(sums, peak), shift
+    if moved:
+        # Only rows that need it move, so that no row's rounding depends on its neighbours.
+        needy = (as_rows(gl.max(sums, 1), s) >= LARGEST_SUM) | (peak == float("-inf"))
+        top = gl.where(needy, gl.max(exponents, 1) + shift, peak)
+        p, sums = _weigh(exponents - (finite(top) - shift)[:, None], values, scene, tile, block, spec)
+        peak, decay = top, gl.exp2(peak - finite(top))
+    return p, sums, peak, decay, moved

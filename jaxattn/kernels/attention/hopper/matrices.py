@@ -22,19 +22,19 @@ RAGGED_ROWS = gl.constexpr(2**30)
 
 
 @gluon.jit
-def product_layout(COLUMNS: gl.constexpr) -> gl.constexpr:
-    """Each of the role's warps holds 16 rows."""
-    return gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, COLUMNS, 16])
+def product_layout(COLUMNS: gl.constexpr, BITS: gl.constexpr = 16) -> gl.constexpr:
+    """Each of the role's warps holds 16 rows. The operands' `BITS` change only the layout's name."""
+    return gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, COLUMNS, 256 // BITS])
 
 
 @gluon.jit
-def _blank(COLUMNS: gl.constexpr) -> gl.tensor:
-    return gl.zeros([16 * gl.num_warps(), COLUMNS], gl.float32, product_layout(COLUMNS))
+def _blank(COLUMNS: gl.constexpr, BITS: gl.constexpr = 16) -> gl.tensor:
+    return gl.zeros([16 * gl.num_warps(), COLUMNS], gl.float32, product_layout(COLUMNS, BITS))
 
 
 @gluon.constexpr_function
-def shared_layout(columns: int, rank: int = 2) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(min(128, 2 * columns), 16, rank=rank)
+def shared_layout(columns: int, rank: int = 2, bits: int = 16) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(min(128, columns * bits // 8), bits, rank=rank)
 
 
 @gluon.constexpr_function
@@ -49,7 +49,8 @@ def _sector_layout(rows: int, columns: int) -> gl.DistributedLinearLayout:
 @gluon.jit
 def _allocate_part(descriptor: tma.tensor_descriptor, STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
     shape: gl.constexpr = descriptor.block_shape
-    return gl.allocate_shared_memory(descriptor.dtype, [STAGES, shape[-2], shape[-1]], shared_layout(shape[-1]))
+    layout: gl.constexpr = shared_layout(shape[-1], 2, descriptor.dtype.primitive_bitwidth)
+    return gl.allocate_shared_memory(descriptor.dtype, [STAGES, shape[-2], shape[-1]], layout)
 
 
 @gluon.jit
@@ -115,7 +116,7 @@ setattr(finish, "__triton_builtin__", True)  # noqa: B010
 @gluon.jit
 def start_inner(a: gl.tuple, b: gl.tuple) -> gl.tensor:
     """Starts a · bᵀ, which takes one place in the MMA queue for each part."""
-    product = _blank(b[0].shape[0])
+    product = _blank(b[0].shape[0], b[0].dtype.primitive_bitwidth)
     for part in gl.static_range(len(b)):
         product = warpgroup_mma(a[part], b[part].permute((1, 0)), product, use_acc=part > 0, is_async=True)
     return product
@@ -126,6 +127,12 @@ def as_operand(x: gl.tensor, parts: gl.tuple) -> gl.tensor:
     """`x`, rounded and laid out to multiply `parts`."""
     layout: gl.constexpr = gl.DotOperandLayout(0, product_layout(parts[0].shape[-1]), 2)
     return gl.convert_layout(x.to(parts[0].dtype), layout, assert_trivial=True)
+
+
+@gluon.jit
+def pinned(x: gl.tensor) -> gl.tensor:
+    """A 16-bit `x`, packed into registers here and now. LLVM can neither see through this nor put it off."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=2)
 
 
 @gluon.jit
@@ -161,15 +168,22 @@ def block_at(head: gl.tensor, rows: gl.tensor, start: gl.tensor, tiling: gl.cons
 
 
 @gluon.jit
+def storable(x: gl.tensor, pointer: gl.tensor) -> tuple:
+    """A product, rounded and laid out to be stored there; and the numbers of its rows and columns."""
+    x = x.to(pointer.dtype.element_ty)
+    if x.dtype != gl.float32:
+        x = gl.convert_layout(x, _sector_layout(x.shape[0], x.shape[1]))
+    rows = gl.arange(0, x.shape[0], gl.SliceLayout(1, x.type.layout))
+    return x, rows, gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))
+
+
+@gluon.jit
 def store(
     parts: gl.tuple, head: gl.tensor, start: gl.tensor, size: gl.tensor, HEADS: gl.constexpr, WIDTH: gl.constexpr
 ) -> None:
     """From registers to rows of one head of an array `[examples, size, HEADS, WIDTH]`."""
     head += start.to(gl.int64) * (HEADS * WIDTH)
     for part in gl.static_range(len(parts)):
-        x = parts[part].to(head.dtype.element_ty)
-        if x.dtype != gl.float32:
-            x = gl.convert_layout(x, _sector_layout(x.shape[0], x.shape[1]))
-        rows = gl.arange(0, x.shape[0], gl.SliceLayout(1, x.type.layout))[:, None]
-        columns = part * parts[0].shape[1] + gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
+        x, rows, columns = storable(parts[part], head)
+        rows, columns = rows[:, None], part * parts[0].shape[1] + columns[None, :]
         gl.store(head + rows * (HEADS * WIDTH) + columns, x, mask=(rows < size - start) & (columns < WIDTH))

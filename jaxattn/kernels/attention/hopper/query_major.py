@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from jaxattn.kernels.attention.hopper.feed import Feed, announce, draw, follow, make_feed
 from jaxattn.kernels.attention.hopper.matrices import allocate, copy, copy_bias, product_layout, size_of
@@ -32,6 +33,8 @@ class Inputs(NamedTuple):
     k: Operand
     v: Operand
     bias: Operand
+    k_scales: Operand
+    """Over `[examples * kv_heads, padded kv_size]` if q·k is taken in FP8. Otherwise it has no descriptor."""
 
 
 class Queues(NamedTuple):
@@ -39,7 +42,8 @@ class Queues(NamedTuple):
     own_ring: Ring
     k: Sequence
     bias: Sequence
-    """Travels with the keys."""
+    k_scales: Sequence
+    """These two travel with the keys."""
     k_ring: Ring
     v: Sequence
     v_ring: Ring
@@ -48,11 +52,13 @@ class Queues(NamedTuple):
 
 @gluon.jit
 def make_queues(inputs: Inputs, counter: gl.tensor, depths: gl.constexpr) -> Queues:
+    vector: gl.constexpr = gl.NVMMASharedLayout(0, 32, rank=1)
     return Queues(
         [allocate(operand, depths.own) for operand in inputs.own],
         make_ring(depths.own, 1, gl.num_warps()),
         allocate(inputs.k, depths.k),
         allocate(inputs.bias, depths.k),
+        [gl.allocate_shared_memory(gl.float32, [depths.k, x.block_shape[1]], vector) for x in inputs.k_scales.data],
         make_ring(depths.k, 1, gl.num_warps()),
         allocate(inputs.v, depths.v),
         make_ring(depths.v, 1, gl.num_warps()),
@@ -79,9 +85,12 @@ def load(
             start = block_start(walk, step, tiling)
             place = (tile.example, kv_head, start, tile.other_length, scene.kv_size)
             if KEYS:
-                full = reserve(queues.k_ring, n, size_of(inputs.k, inputs.bias))
+                full = reserve(queues.k_ring, n, size_of(inputs.k, inputs.bias, inputs.k_scales))
                 copy(inputs.k, stages(queues.k, n), full, *place)
                 copy_bias(inputs.bias, stages(queues.bias, n), full, scene, tile.example, tile.head, tile.start, start)
+                if len(queues.k_scales) > 0:
+                    row = tile.example * spec.kv_heads + kv_head
+                    tma.async_load(inputs.k_scales.data[0], [row, start], full, stage(queues.k_scales[0], n))
                 if n == 0:  # Only now, so that no values get ahead of the first queries and keys.
                     announce(queues.feed, done, dealt)
             else:

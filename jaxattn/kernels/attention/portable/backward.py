@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from jaxattn.kernels.attention.portable.order import at_edge, first_place, next_start, partner, turns
+from jaxattn.kernels.attention.portable.products import add_product, row_products
 from jaxattn.kernels.attention.portable.rows import head_start, load_rows, operand_start, padded, store_rows
 from jaxattn.kernels.attention.portable.statistics import Statistics, load_statistics
 from jaxattn.kernels.attention.records import Operand, Scene, Schedule
@@ -49,14 +50,14 @@ def _dq(
             block = block_of(tile.head, rows, start, tl.arange(0, tiling.step), tiling)
             keys = load_rows(k_start, start, length, tiling.step, spec.kv_heads, spec.head_dim)
             values = load_rows(v_start, start, length, tiling.step, spec.kv_heads, spec.value_dim)
-            qk = tl.dot(queries, keys.T, input_precision=spec.precision)
-            dp = tl.dot(d_outs, values.T, input_precision=spec.precision)
+            qk = row_products(queries, keys, spec)
+            dp = row_products(d_outs, values, spec)
             s, slope = scores(qk, load_bias(scene, tile, block), scene, tile, block, spec)
             if at_edge(phase, tiling):
                 s = hide(s, scene, tile, block, tiling)
             p = weights(s, shift[:, None], tile, spec) * slope
             ds = score_gradient(p, dp, delta[:, None], scene, tile, block, spec)
-            acc = tl.dot(ds.to(keys.dtype), keys, acc, input_precision=spec.precision)
+            acc = add_product(acc, ds, keys, spec)
 
     if SCALED:
         acc *= tile.scale
@@ -109,16 +110,16 @@ def _dkdv(
                 do_start + head * spec.value_dim, start, length, tiling.step, spec.q_heads, spec.value_dim
             )
             shift, delta = load_statistics(statistics, tile.example, head, columns, spec)
-            qk = tl.dot(keys, queries.T, input_precision=spec.precision)
-            dp = tl.dot(values, d_outs.T, input_precision=spec.precision)
+            qk = row_products(keys, queries, spec)
+            dp = row_products(values, d_outs, spec)
             s, slope = scores(qk, load_bias(scene, tile, block), scene, tile, block, spec)
             if edge:
                 s = hide(s, scene, tile, block, tiling)
             p = weights(s, shift[None, :], tile, spec)
             kept = dropped(p, scene, tile, block, spec)
-            dv_acc = tl.dot(kept.to(d_outs.dtype), d_outs, dv_acc, input_precision=spec.precision)
+            dv_acc = add_product(dv_acc, kept, d_outs, spec)
             ds = score_gradient(p * slope, dp, delta[None, :], scene, tile, block, spec)
-            dk_acc = tl.dot(ds.to(queries.dtype), queries, dk_acc, input_precision=spec.precision)
+            dk_acc = add_product(dk_acc, ds, queries, spec)
 
     if dk is not None:
         dk = head_start(dk, walk.slot, scene.kv_size, tile.head, spec.kv_heads, spec.head_dim)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from jaxattn.kernels.attention.portable.products import row_products
 from jaxattn.kernels.attention.portable.rows import load_rows, operand_start
 from jaxattn.kernels.attention.portable.statistics import Statistics, load_statistics
 from jaxattn.kernels.attention.records import Operand, Plane, Scene
@@ -30,8 +31,8 @@ def _block_gradient(
     rows = row + tl.arange(0, tiling.own)
     shift, delta = load_statistics(statistics, example, head, rows, spec)
     block = block_of(head, rows, column, tl.arange(0, tiling.step), tiling)
-    qk = tl.dot(queries, keys.T, input_precision=spec.precision)
-    dp = tl.dot(d_outs, values.T, input_precision=spec.precision)
+    qk = row_products(queries, keys, spec)
+    dp = row_products(d_outs, values, spec)
     s, _slope = scores(qk, bias, scene, tile, block, spec)
     p = weights(hide(s, scene, tile, block, tiling), shift[:, None], tile, spec)
     return score_gradient(p, dp, delta[:, None], scene, tile, block, spec)

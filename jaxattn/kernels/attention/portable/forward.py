@@ -4,28 +4,29 @@ import triton
 import triton.language as tl
 
 from jaxattn.kernels.attention.portable.order import at_edge, first_place, next_start, partner, turns
+from jaxattn.kernels.attention.portable.products import add_product, row_products
 from jaxattn.kernels.attention.portable.rows import head_start, load_rows, operand_start, padded, store_rows
-from jaxattn.kernels.attention.records import Operand, Scene, Schedule, TokenScales
-from jaxattn.kernels.attention.scores import block_of, dropped, hide, load_bias, rescaled, scores
+from jaxattn.kernels.attention.records import Operand, Scene, Schedule
+from jaxattn.kernels.attention.scores import block_of, dropped, hide, key_scales, load_bias, query_scales, scores
 from jaxattn.kernels.attention.softmax import advance, conclude, within_length
 from jaxattn.kernels.attention.tiles import locate, steps
 
 
 @triton.jit
 def attention_forward(
-    q: Operand, k: Operand, v: Operand, scene: Scene, schedule: Schedule, scales: TokenScales, out: tl.tensor,
-    lse: tl.tensor, spec: tl.constexpr, tiling: tl.constexpr,
+    q: Operand, k: Operand, v: Operand, scene: Scene, schedule: Schedule, out: tl.tensor, lse: tl.tensor,
+    spec: tl.constexpr, tiling: tl.constexpr,
 ) -> None:  # fmt: skip
     place = first_place(schedule, tiling)
     for _ in tl.range(turns(place, schedule, tiling), disable_licm=True):
-        _attend(place, q, k, v, scene, schedule, scales, out, lse, spec, tiling)
+        _attend(place, q, k, v, scene, schedule, out, lse, spec, tiling)
         place = partner(place, schedule)
 
 
 @triton.jit
 def _attend(
-    place: tl.tuple, q: Operand, k: Operand, v: Operand, scene: Scene, schedule: Schedule, scales: TokenScales,
-    out: tl.tensor, lse: tl.tensor, spec: tl.constexpr, tiling: tl.constexpr,
+    place: tl.tuple, q: Operand, k: Operand, v: Operand, scene: Scene, schedule: Schedule, out: tl.tensor,
+    lse: tl.tensor, spec: tl.constexpr, tiling: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, walk = locate(place, scene, schedule, spec, tiling)
     kv_head = tile.head // (spec.q_heads // spec.kv_heads)
@@ -34,6 +35,8 @@ def _attend(
     v_start = operand_start(v, tile.example, scene.kv_size, kv_head, spec.kv_heads, spec.value_dim)
     queries = load_rows(q_start, tile.start, tile.own_length, tiling.own, spec.q_heads, spec.head_dim)
     rows = tile.start + tl.arange(0, tiling.own)
+    if scene.scales is not None:
+        q_scales = query_scales(rows, scene, tile, spec)
 
     peak = tl.full([tiling.own], float("-inf"), tl.float32)
     total = tl.zeros([tiling.own], tl.float32)
@@ -45,7 +48,9 @@ def _attend(
             length = tile.other_length if at_edge(phase, tiling) else None
             block = block_of(tile.head, rows, start, tl.arange(0, tiling.step), tiling)
             keys = load_rows(k_start, start, length, tiling.step, spec.kv_heads, spec.head_dim)
-            qk = rescaled(tl.dot(queries, keys.T, input_precision=spec.precision), scales, scene, tile, block, spec)
+            qk = row_products(queries, keys, spec)
+            if scene.scales is not None:
+                qk = qk * key_scales(block.keys, scene, tile, spec) * q_scales[:, None]
             s, _slope = scores(qk, load_bias(scene, tile, block), scene, tile, block, spec)
             if at_edge(phase, tiling):
                 s = hide(s, scene, tile, block, tiling)
@@ -53,7 +58,7 @@ def _attend(
             total = total * decay + tl.sum(p, 1)
             values = load_rows(v_start, start, length, tiling.step, spec.kv_heads, spec.value_dim)
             p = dropped(p, scene, tile, block, spec)
-            acc = tl.dot(p.to(values.dtype), values, acc * decay[:, None], input_precision=spec.precision)
+            acc = add_product(acc * decay[:, None], p, values, spec)
 
     acc *= conclude(peak, total, rows, lse, scene, tile, walk, spec)[:, None]
     out = head_start(out, walk.slot, scene.q_size, tile.head, spec.q_heads, spec.value_dim)

@@ -1,0 +1,260 @@
+"""Decoding from rows that are keys and values at once: latent and sparse attention.
+
+The work is divided as in the portable decode kernel. A tile's sums of values fill the registers of two warpgroups,
+which keep half of the channels each. The *leader* also takes q·k and the softmax, and hands the weights to the
+*helper*. A third warpgroup gathers rows with plain asynchronous copies, which serve any page size and zero unused rows.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, warpgroup_mma
+
+from jaxattn.kernels.attention.decode.cache import at_head, look_up, pages_of
+from jaxattn.kernels.attention.decode.plan import (
+    SEARCHED,
+    as_tile,
+    at_edge,
+    place_of,
+    query_starts,
+    share_of,
+    stretch_of,
+    unpack,
+)
+from jaxattn.kernels.attention.decode.records import Caches, Plan, Results, Share, Stretch
+from jaxattn.kernels.attention.decode.results import normalise, part_start, scaled
+from jaxattn.kernels.attention.hopper.matrices import (
+    ROWS,
+    as_operand,
+    as_rows,
+    finish,
+    finish_outer,
+    product_layout,
+    row_numbers,
+    shared_layout,
+    start_inner,
+    start_outer,
+    storable,
+    zeros,
+)
+from jaxattn.kernels.attention.records import Operand, Scene
+from jaxattn.kernels.attention.scores import Block, hide, scores
+from jaxattn.kernels.attention.softmax import advance
+from jaxattn.kernels.pipeline import (
+    WARPGROUP,
+    Ring,
+    await_free,
+    await_full,
+    make_ring,
+    publish,
+    release,
+    resident,
+    stage,
+    stages,
+)
+
+
+class Queues(NamedTuple):
+    """Queries and keys have a buffer for each half of the values, and one for any channels after those."""
+
+    q: Sequence
+    q_ring: Ring
+    k: Sequence
+    k_ring: Ring
+    weights: gl.shared_memory_descriptor
+    factors: gl.shared_memory_descriptor
+    """What the helper must multiply its rows by: before each block, and once more after a stretch's last."""
+    relay: Ring
+
+
+@gluon.jit
+def _gather(starts: gl.tensor, live: gl.tensor, buffers: gl.tuple, ring: Ring, n: gl.tensor) -> None:
+    await_free(ring, n)
+    for part in gl.static_range(len(buffers)):
+        columns = gl.arange(0, buffers[part].shape[2], gl.SliceLayout(0, starts.type.layout))
+        pointers = starts + (columns + part * buffers[0].shape[2])[None, :]
+        async_copy.async_load(stage(buffers[part], n), pointers, live[:, None], cache_modifier=".cg")
+    async_copy.mbarrier_arrive(stage(ring.full, n), increment_count=False)
+
+
+@gluon.jit
+def _load(
+    q: Operand, caches: Caches, queues: Queues, share: Share, scene: Scene, plan: Plan, spec: gl.constexpr,
+    tiling: gl.constexpr, packing: gl.constexpr,
+) -> None:  # fmt: skip
+    LAYOUT: gl.constexpr = gl.SliceLayout(1, gl.BlockedLayout([1, 8], [4, 8], [WARPGROUP, 1], [1, 0]))
+    n, columns = 0, gl.arange(0, tiling.step, LAYOUT)
+    for index in range(share.first_tile, share.stop_tile):
+        stretch = stretch_of(index, share, plan, tiling)
+        rows = unpack(gl.arange(0, ROWS, LAYOUT), share.lane, stretch.run, spec, packing)
+        starts = query_starts(q, rows, stretch, scene, spec)
+        _gather(starts, rows.asking, queues.q, queues.q_ring, index - share.first_tile)
+        pages = pages_of(caches, stretch.example, stretch.run)
+        k = at_head(caches.k, stretch.example, share.kv_head, caches.size, spec.kv_heads, packing.keys)
+        for number in range(stretch.first_block, stretch.stop_block):
+            slots, live = look_up(number * tiling.step, columns, pages, caches, stretch.run, packing.page_size)
+            _gather(
+                k.rows + slots.to(gl.int64)[:, None] * (spec.kv_heads * spec.head_dim), live, queues.k, queues.k_ring, n
+            )
+            n += 1
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+
+
+@gluon.jit
+def _write(
+    acc: gl.tensor, factor: gl.tensor, HALF: gl.constexpr, stretch: Stretch, share: Share, results: Results,
+    scene: Scene, spec: gl.constexpr, packing: gl.constexpr,
+) -> None:  # fmt: skip
+    out = scaled(acc, as_rows(factor, acc))
+    if stretch.whole:
+        x, numbers, columns = storable(out, results.out)
+        rows = unpack(numbers, share.lane, stretch.run, spec, packing)
+        starts = results.out + place_of(rows, stretch.example, stretch.run, scene.q_size, spec) * spec.value_dim
+        gl.store(starts[:, None] + (columns + HALF * x.shape[1])[None, :], x, rows.real[:, None])
+    elif results.parts is not None:
+        _write_part(out, HALF, stretch, share, results.parts.out, spec, packing)
+
+
+@gluon.jit
+def _write_part(
+    out: gl.tensor, HALF: gl.constexpr, stretch: Stretch, share: Share, parts: gl.tensor, spec: gl.constexpr,
+    packing: gl.constexpr,
+) -> None:  # fmt: skip
+    x, numbers, columns = storable(out, parts)
+    starts = parts + (part_start(share.number, stretch.opens, share.lane, packing) + numbers) * spec.value_dim
+    real = unpack(numbers, share.lane, stretch.run, spec, packing).real
+    gl.store(starts[:, None] + (columns + HALF * x.shape[1])[None, :], x, real[:, None])
+
+
+@gluon.jit
+def _lead(
+    caches: Caches, queues: Queues, share: Share, results: Results, scene: Scene, plan: Plan, spec: gl.constexpr,
+    tiling: gl.constexpr, packing: gl.constexpr,
+) -> None:  # fmt: skip
+    columns = gl.arange(0, tiling.step, gl.SliceLayout(0, product_layout(tiling.step)))
+    n, unfinished = 0, -1
+    for index in range(share.first_tile, share.stop_tile):
+        done, stretch = index - share.first_tile, stretch_of(index, share, plan, tiling)
+        tile, run = as_tile(stretch, share, scene), stretch.run
+        rows, pages = (
+            unpack(row_numbers(0, tiling.step), share.lane, run, spec, packing),
+            pages_of(caches, tile.example, run),
+        )
+        acc = zeros(queues.k[:1])[0]
+        peak = gl.full([ROWS], float("-inf"), gl.float32, rows.numbers.type.layout)
+        weight = gl.full_like(peak, 0)
+        await_full(queues.q_ring, done)
+        for number in range(stretch.first_block, stretch.stop_block):
+            start = number * tiling.step
+            await_full(queues.k_ring, n)
+            fence_async_shared()
+            started = start_inner(resident(queues.q, 0, n), stages(queues.k, n))
+            _slots, live = look_up(start, columns, pages, caches, run, packing.page_size)
+            qk = finish(0, deps=[started])
+            if number == stretch.stop_block - 1:
+                release(queues.q_ring, done)
+            block = Block(
+                rows.heads[:, None],
+                (run.query + rows.tokens)[:, None],
+                (start + columns)[None, :],
+                start,
+                columns[None, :],
+            )
+            s, _slope = scores(qk, None, scene, tile, block, spec)
+            if at_edge(start, run, scene, tiling):
+                s = hide(s, scene, tile, block, tiling)
+            weights, peak, decay = advance(gl.where(live[None, :], s, float("-inf")), peak, tile, spec)
+
+            await_free(queues.relay, n + done)
+            queues.weights.store(weights.to(queues.weights.dtype))
+            queues.factors.store(decay)
+            fence_async_shared()
+            publish(queues.relay, n + done)
+
+            p, values = as_operand(weights, queues.k[:1]), stages(queues.k[:1], n)
+            pv = start_outer([acc * as_rows(decay, acc)[:, None]], p, values)
+            weight = weight * decay + gl.sum(weights, 1)
+            acc = finish_outer(pv, p, 0)[0]
+            release(queues.k_ring, n)
+            n += 1
+
+        lse, factor = normalise(peak, weight, rows, stretch, scene, spec)
+        await_free(queues.relay, n + done)
+        queues.factors.store(factor)
+        publish(queues.relay, n + done)
+        _write(acc, factor, 0, stretch, share, results, scene, spec, packing)
+        if stretch.whole:
+            gl.store(results.lse + place_of(rows, tile.example, run, scene.q_size, spec), lse, rows.real)
+        elif results.parts is not None:
+            first = part_start(share.number, stretch.opens, share.lane, packing)
+            gl.store(results.parts.lse + first + rows.numbers, lse, rows.real)
+            unfinished = gl.where(stretch.opens, index, unfinished)
+    if results.parts is not None:
+        gl.store(results.parts.unfinished + share.number, unfinished, share.lane == 0)
+
+
+@gluon.jit
+def _help(
+    queues: Queues, share: Share, results: Results, scene: Scene, plan: Plan, spec: gl.constexpr, tiling: gl.constexpr,
+    packing: gl.constexpr,
+) -> None:  # fmt: skip
+    LAYOUT: gl.constexpr = gl.SliceLayout(1, product_layout(queues.k[1].shape[2]))
+    n = 0
+    for index in range(share.first_tile, share.stop_tile):
+        done, stretch = index - share.first_tile, stretch_of(index, share, plan, tiling)
+        acc = zeros(queues.k[1:2])[0]
+        for _ in range(stretch.first_block, stretch.stop_block):
+            await_full(queues.relay, n + done)  # So the rows have come too.
+            acc *= queues.factors.load(LAYOUT)[:, None]
+            acc = finish(0, deps=[warpgroup_mma(queues.weights, stage(queues.k[1], n), acc, is_async=True)])
+            release(queues.relay, n + done)
+            release(queues.k_ring, n)
+            n += 1
+        await_full(queues.relay, n + done)
+        factor = queues.factors.load(LAYOUT)
+        release(queues.relay, n + done)
+        _write(acc, factor, 1, stretch, share, results, scene, spec, packing)
+
+
+@gluon.jit
+def _allocate(dtype: gl.constexpr, COUNT: gl.constexpr, HEIGHT: gl.constexpr, spec: gl.constexpr) -> tuple:
+    HALF: gl.constexpr = spec.value_dim // 2
+    REST: gl.constexpr = spec.head_dim - spec.value_dim
+    buffers = ()
+    for _ in gl.static_range(2):
+        buffers += (gl.allocate_shared_memory(dtype, [COUNT, HEIGHT, HALF], shared_layout(HALF)),)
+    if REST > 0:
+        buffers += (gl.allocate_shared_memory(dtype, [COUNT, HEIGHT, REST], shared_layout(REST)),)
+    return buffers
+
+
+@gluon.jit
+def attention_latent_sm90(
+    q: Operand, caches: Caches, scene: Scene, plan: Plan, results: Results, spec: gl.constexpr, tiling: gl.constexpr,
+    packing: gl.constexpr, STAGES: gl.constexpr,
+) -> None:  # fmt: skip
+    DTYPE: gl.constexpr = q.data.dtype.element_ty
+    THREADS: gl.constexpr = 32 * WARPGROUP  # Each one that copies arrives for itself.
+    queues = Queues(
+        _allocate(DTYPE, 1, ROWS, spec),
+        make_ring(1, THREADS, WARPGROUP),
+        _allocate(DTYPE, STAGES, tiling.step, spec),
+        make_ring(STAGES, THREADS, 2 * WARPGROUP),
+        gl.allocate_shared_memory(DTYPE, [ROWS, tiling.step], shared_layout(tiling.step)),
+        gl.allocate_shared_memory(gl.float32, [ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        make_ring(1, WARPGROUP, WARPGROUP),
+    )
+    searched = gl.arange(0, SEARCHED, gl.BlockedLayout([1], [32], [WARPGROUP], [0]))
+    share = share_of(gl.program_id(0), searched, plan, spec, packing)
+    gl.warp_specialize(
+        [
+            (_lead, (caches, queues, share, results, scene, plan, spec, tiling, packing)),
+            (_help, (queues, share, results, scene, plan, spec, tiling, packing)),
+            (_load, (q, caches, queues, share, scene, plan, spec, tiling, packing)),
+        ],
+        [WARPGROUP, WARPGROUP],
+        [184, 80],
+    )

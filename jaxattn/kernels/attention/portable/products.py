@@ -1,0 +1,30 @@
+"""The matrix products.
+
+In true fp32 a product is one chain of multiply-adds, and each link is rounded at the size of the sum so far. A long
+chain loses more than the vendors' blocked sums do, so there the chains are cut short and their results added.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def row_products(x: tl.tensor, y: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """`x @ y.T`."""
+    if x.dtype.is_fp32() and spec.precision == "ieee" and x.shape[1] > 128:
+        x_parts = x.reshape(x.shape[0], 4, x.shape[1] // 4).permute(1, 0, 2)
+        y_parts = y.reshape(y.shape[0], 4, y.shape[1] // 4).permute(1, 2, 0)
+        product = tl.sum(tl.dot(x_parts, y_parts, input_precision=spec.precision), 0)
+    else:
+        product = tl.dot(x, y.T, input_precision=spec.precision)
+    return product
+
+
+@triton.jit
+def add_product(acc: tl.tensor, weights: tl.tensor, rows: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """`acc + weights @ rows`, with the weights in the rows' type."""
+    if rows.dtype.is_fp32() and spec.precision == "ieee":  # Triton would fold a plain addition back into the chain.
+        acc = tl.fma(tl.dot(weights, rows, input_precision=spec.precision), 1.0, acc)
+    else:
+        acc = tl.dot(weights.to(rows.dtype), rows, acc, input_precision=spec.precision)
+    return acc
