@@ -97,6 +97,10 @@ class Llama(nnx.Module):
 
     def extend(self, tokens: jax.Array, lengths: jax.Array | None = None) -> jax.Array:
         """Caches the first `lengths` of `tokens`, and returns the logits of what comes next: `[batch, vocab]`."""
+        # All layers hold the same lengths. Given one array, XLA works out what follows from them only once.
+        cached = nnx.to_pure_dict(nnx.state(self.blocks[0], nnx.PathContains("lengths")))
+        for block in self.blocks[1:]:
+            nnx.update(block, cached)
         hidden = self(tokens, lengths=lengths, decode=True)
         return self.logits(hidden[:, -1] if lengths is None else hidden[jnp.arange(len(tokens)), lengths - 1])
 

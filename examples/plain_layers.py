@@ -29,13 +29,13 @@ class PlainAttention(nnx.Module):
     def init_cache(self, input_shape: tuple[int, ...], dtype: Any = None) -> None:
         shape = *input_shape[:2], *self.key.out_features
         self.cached_key, self.cached_value = (nnx.Cache(jnp.zeros(shape, dtype or self.key.dtype)) for _ in range(2))
-        self.cache_index: Any = nnx.Cache(jnp.zeros((), jnp.int32))
+        self.lengths: Any = nnx.Cache(jnp.zeros((), jnp.int32))
 
     def __call__(self, x: jax.Array, *, segment_ids: Any = None, lengths: None = None, decode: bool = False) -> Any:
         if lengths is not None:
             raise ValueError("the plain model takes no padded prompts")
         batch, count = x.shape[:2]
-        start = self.cache_index[...] if decode else 0
+        start = self.lengths[...] if decode else 0
         q, k = (self._turned(project(x), start + jnp.arange(count)) for project in (self.query, self.key))
         v = self.value(x)
         options: dict[str, Any] = {"is_causal": True}
@@ -44,7 +44,7 @@ class PlainAttention(nnx.Module):
         if decode:
             for cache, new in ((self.cached_key, k), (self.cached_value, v)):
                 cache.set_value(jax.lax.dynamic_update_slice_in_dim(cache[...], new, start, 1))
-            self.cache_index.set_value(start + count)
+            self.lengths.set_value(start + count)
             if count == 1:
                 k, v = self.cached_key[...], self.cached_value[...]
                 options = {"key_value_seq_lengths": jnp.full(batch, start + 1)}
