@@ -20,6 +20,7 @@ def assert_accurate(name, got, plain, exact, *, dtype=None, terms=0.0, cancelled
     error, plain_error = (np.abs(x - exact).max(initial=0) for x in (got, plain))
     rounding = max(step * np.abs(exact).max(initial=terms), np.finfo(np.float32).eps * cancelled)
     limit = 2 * plain_error + rounding
+    assert np.isfinite(limit), f"{name}: plain JAX is not finite, so it sets no limit"
     assert error <= limit, f"{name}: error {error:.3g} is over {limit:.3g}; plain JAX has {plain_error:.3g}"
 
 
@@ -29,4 +30,4 @@ def assert_same(got, expected):
         assert x.shape == y.shape
         x, y = np.asarray(x, np.float64), np.asarray(y, np.float64)
         size = np.abs(y[np.isfinite(y)]).max(initial=0)
-        np.testing.assert_allclose(x, y, rtol=0, atol=32 * np.finfo(np.float32).eps * size)
+        np.testing.assert_allclose(x, y, rtol=0, atol=32 * np.finfo(np.float32).eps * size, equal_nan=False)

@@ -14,7 +14,7 @@ from jaxattn.configs.candidates import candidates
 from jaxattn.configs.gemm import REGISTRY
 from jaxattn.configs.gemm.problem import GemmProblem
 from jaxattn.lowering import gpu
-from tests.targets import on
+from tests.targets import lowered_for, on
 
 CHIPS = ("sm80", "sm90", "gfx90a", "gfx942", "gfx950", "gfx1250", "gfx1100", "gfx1201")
 FP8 = ("float8_e4m3fn", "float8_e4m3fnuz")
@@ -82,13 +82,9 @@ def test_kernels_compile_and_fit(arch, shape, options):
 
 @pytest.mark.parametrize("arch", on(*CHIPS[1:]))
 def test_lowers_with_its_gradient(arch, monkeypatch):
-    platform = architecture(arch).platform
-    monkeypatch.setenv("JAXATTN_ARCH", arch)
-
     def loss(a, b):
         return gemm(a, b, transpose_b=True, activation="silu", implementation="triton").astype(jnp.float32).sum()
 
-    lowered = jax.jit(jax.grad(loss, (0, 1))).trace(*operands(256, 384, 128)).lower(lowering_platforms=(platform,))
-    text = lowered.as_text()
+    text = lowered_for(arch, jax.jit(jax.grad(loss, (0, 1))), operands(256, 384, 128), monkeypatch).as_text()
     assert text.count("@triton_kernel_call") == 3
     assert "dot_general" not in text and "stablehlo.transpose" not in text

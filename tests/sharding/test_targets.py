@@ -14,10 +14,9 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 import jaxattn
-from jaxattn.lowering import target
 from jaxattn.tools.bench.timing import measure
-from tests.attention.test_lowering import on
 from tests.sharding.meshes import TYPES, mesh, put, with_gradients
+from tests.targets import lowered_for, on
 
 HEADS, TOKENS = P("x", None, "y"), P("x", "y")
 causal = functools.partial(jaxattn.flash_attention, causal=True)
@@ -27,8 +26,6 @@ ring = functools.partial(jaxattn.ring_attention, axis_name="y", causal=True)
 @pytest.mark.parametrize("arch", on("sm90", "gfx942"))
 @pytest.mark.parametrize("how", ["explicit", "shard_map", "ring"])
 def test_shards_lower_to_triton_calls(how, arch, monkeypatch):
-    monkeypatch.setenv("JAXATTN_ARCH", arch)
-    monkeypatch.setattr(target, "local_gpu", lambda: None)
     abstract = jax.sharding.AbstractMesh((2, 4), ("x", "y"), TYPES["explicit"])
     spec, length, heads = (TOKENS, 32768, 1) if how == "ring" else (HEADS, 4096, 4)
     q, k = (
@@ -36,8 +33,8 @@ def test_shards_lower_to_triton_calls(how, arch, monkeypatch):
         for n in (8, 2)
     )
     mapped = jax.shard_map(ring if how == "ring" else causal, mesh=abstract, in_specs=spec, out_specs=spec)
-    traced = jax.jit(with_gradients(causal if how == "explicit" else mapped)).trace(q, k, k)
-    text = traced.lower(lowering_platforms=("cuda" if arch == "sm90" else "rocm",)).as_text()
+    step = jax.jit(with_gradients(causal if how == "explicit" else mapped))
+    text = lowered_for(arch, step, (q, k, k), monkeypatch).as_text()
     calls = re.findall(r"custom_call @triton_kernel_call.*: \((.*)", text)
     assert len(calls) >= 3 and all("tensor<2x4096x8x128xbf16>" in call for call in calls)
     assert "all_gather" not in text
@@ -46,11 +43,9 @@ def test_shards_lower_to_triton_calls(how, arch, monkeypatch):
 @pytest.mark.parametrize("arch", on("sm90", "gfx942"))
 def test_the_partitioner_is_given_triton_calls(arch, monkeypatch):
     """Under Auto axes a shard is lowered when the GPU's compiler calls back. That is not here, so this test does."""
-    monkeypatch.setenv("JAXATTN_ARCH", arch)
-    monkeypatch.setattr(target, "local_gpu", lambda: None)
     sharding = jax.NamedSharding(jax.sharding.AbstractMesh((2, 4), ("x", "y"), TYPES["auto"]), HEADS)
     q, k = (jax.ShapeDtypeStruct((4, 4096, heads, 128), jnp.bfloat16, sharding=sharding) for heads in (32, 8))
-    lowered = jax.jit(causal).trace(q, k, k).lower(lowering_platforms=("cuda" if arch == "sm90" else "rocm",))
+    lowered = lowered_for(arch, jax.jit(functools.partial(causal, return_lse=True)), (q, k, k), monkeypatch)
     [key] = re.findall(r'@CustomSPMDPartitioning.*backend_config = "(\d+)"', lowered.as_text())
     shapes = [xla_client.Shape.array_shape(x.dtype, x.shape) for x in (q, k, k)]
     results = xla_client.Shape.tuple_shape([shapes[0], xla_client.Shape.array_shape(np.dtype("f4"), (4, 32, 4096))])

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from jaxattn import RopeConfig, explain, qk_norm_rope_quant, rope
-from tests import rope_oracle as oracle
 from tests.accuracy import assert_accurate
-from tests.rope_oracle import E4M3, E8M0, FNUZ
+from tests.rope import oracle
+from tests.rope.oracle import E4M3, E8M0, FNUZ
 
 ROWS = 40
 DEEPSEEK = {"interleaved": True, "rotate": "last"}

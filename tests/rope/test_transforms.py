@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from jaxattn import QuantizeConfig, RopeConfig, explain, qk_norm_rope_quant, rope
-from tests.rope_oracle import E4M3, E8M0
-from tests.test_rope import ROWS, normal, tables
+from tests.accuracy import assert_same
+from tests.rope.oracle import E4M3, E8M0
+from tests.rope.test_cases import ROWS, normal, tables
 
 Q, K = normal(0, (2, 3, 4, 16), np.float32), normal(1, (2, 3, 2, 16), np.float32)
 WEIGHT = normal(2, (16,), np.float32)
@@ -26,11 +27,9 @@ def loss(q, k, weight, cos, positions, implementation):
 def assert_agrees(function, *args):
     """The kernels and the primitive's plain lowering against JAX's own rules, to the error of short fp32 sums."""
     expected = jax.jit(functools.partial(function, "xla"))(*args)
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(expected))
     for implementation in ("triton", None):
-        got = jax.jit(functools.partial(function, implementation))(*args)
-        for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
-            assert a.shape == b.shape
-            assert np.abs(a - b).max() <= 32 * np.finfo(np.float32).eps * np.abs(b).max()
+        assert_same(jax.jit(functools.partial(function, implementation))(*args), expected)
 
 
 def stacked(x, axis=0):

@@ -19,7 +19,7 @@ from jaxattn.configs.architectures import ARCHITECTURES
 from jaxattn.lowering import gpu, target
 from jaxattn.tools.bench import rope as bench
 from jaxattn.tools.cli import app
-from tests.rope_oracle import E4M3, E8M0, FNUZ
+from tests.rope.oracle import E4M3, E8M0, FNUZ
 from tests.targets import on
 
 TARGETS = ("sm80", "sm90", "gfx90a", "gfx942", "gfx950", "gfx1250", "gfx1100", "gfx1201")

@@ -9,8 +9,8 @@ import pytest
 
 from jaxattn import QuantizeConfig, Quantized, explain, fp8_dtype, quantize
 from jaxattn.lowering import target
-from tests import rope_oracle as oracle
-from tests.rope_oracle import E4M3, E8M0, FNUZ, f64
+from tests.rope import oracle
+from tests.rope.oracle import E4M3, E8M0, FNUZ, f64
 
 IMPLEMENTATIONS = pytest.mark.parametrize("implementation", ["xla", "triton"])
 FLAVOURS = pytest.mark.parametrize("dtype", [E4M3, FNUZ])
@@ -46,6 +46,14 @@ def test_blocks(shape, block, x_dtype, dtype, scale_dtype, implementation):
     oracle.assert_quantised(got, x, block, dtype, scale_dtype)
     exact = f64(got.values) * oracle.spread(got.scales, shape, block)
     np.testing.assert_array_equal(jax.jit(Quantized.dequantize)(got), exact.astype(np.float32))
+
+
+@IMPLEMENTATIONS
+@FLAVOURS
+def test_a_round_trip_in_one_program_keeps_its_rounding(dtype, implementation):
+    x, how = wide((4, 64)), {"dtype": dtype, "scale_dtype": E8M0, "implementation": implementation}
+    got = jax.jit(lambda x: quantize(x, (32,), **how).dequantize())(x)
+    np.testing.assert_array_equal(got, jitted(x, (32,), **how).dequantize())
 
 
 @IMPLEMENTATIONS
