@@ -8,11 +8,12 @@ from pathlib import Path
 import pandas as pd
 
 ROOT = Path(__file__).resolve().parents[1]
+_PERFORMANCE = ROOT / "docs/performance.md"
 
 
 def attention(name: str) -> pd.DataFrame:
     """The set `prefill` or `training` of docs/performance.md, with each shape's sizes and the `device`."""
-    page = (ROOT / "docs/performance.md").read_text(encoding="utf-8")
+    page = _PERFORMANCE.read_text(encoding="utf-8")
     text = _find(rf"^#+ `{name}`\n(?s:.*?)((?:^\|.*\n)+)", page)
     cells = re.sub(r" *\| *", "|", re.sub(r"^\|[-:|]+\n", "", text, flags=re.MULTILINE))
     table = pd.read_csv(io.StringIO(cells), sep="|", thousands=",")
@@ -23,9 +24,9 @@ def attention(name: str) -> pd.DataFrame:
 
 
 def copy_gb_per_s() -> float:
-    """The bandwidth of a large copy, from docs/rope.md."""
-    page = (ROOT / "docs/rope.md").read_text(encoding="utf-8")
-    return float(_find(r"reached\s+([\d,]+)\s+GB/s", page).replace(",", ""))
+    """The bandwidth of a large copy, on the card of `attention`."""
+    page = _PERFORMANCE.read_text(encoding="utf-8")
+    return float(_find(r"reaches\s+([\d,]+)\s+GB/s", page).replace(",", ""))
 
 
 def gemm() -> pd.DataFrame:
