@@ -87,13 +87,12 @@ class HopperGemm(Config):
 
 def _filled(block_m: int, block_n: int, problem: GemmProblem, arch: Architecture) -> HopperGemm:
     """With as many stages as fit. Narrow tiles take longer steps, since each step has a fixed cost."""
-    depths = (
-        {96: 512, 192: 256, 384: 128}
-        if problem.quantised
-        else {80: 256, 128: 128, 384: 64}
-        if block_m == 16
-        else {128: 128, 384: 64}
-    )
+    if problem.quantised:
+        depths = {96: 512, 192: 256, 384: 128}
+    elif block_m == 16:
+        depths = {80: 256, 128: 128, 384: 64}
+    else:
+        depths = {128: 128, 384: 64}
     block_k = next(depth for rows, depth in depths.items() if max(block_m, 64) + block_n <= rows)
     configs = (HopperGemm(block_m, block_n, block_k, stages) for stages in range(MAX_STAGES, 1, -1))
     return next(config for config in configs if config.shared_memory(problem) <= arch.shared_memory)
