@@ -77,3 +77,26 @@ def decode(code: tl.tensor, FNUZ: tl.constexpr) -> tl.tensor:
         return tl.where(bits == 0x80, float("nan"), small * 128)
     else:
         return tl.where(bits & 0x7F == 0x7F, float("nan"), small * 256)
+
+
+@triton.jit
+def decode_pairs(pairs: tl.tensor) -> tuple:
+    """The fp16 values of the low and of the high e4m3fn bytes of 16-bit `pairs`, on NVIDIA chips that convert them.
+
+    Four bytes take three instructions. Shifts and casts compile to ten.
+    """
+    return tl.inline_asm_elementwise(
+        """{
+            .reg .b32 sorted;
+            .reg .b16 low, high;
+            prmt.b32 sorted, $2, 0, 0x3120;
+            mov.b32 {low, high}, sorted;
+            cvt.rn.f16x2.e4m3x2 $0, low;
+            cvt.rn.f16x2.e4m3x2 $1, high;
+        }""",
+        "=r,=r,r",
+        [pairs],
+        (tl.float16, tl.float16),
+        is_pure=True,
+        pack=2,
+    )

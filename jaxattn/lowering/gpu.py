@@ -31,7 +31,7 @@ from jaxattn.configs.selection import over_shared_memory
 from jaxattn.lowering import binaries, code_objects
 from jaxattn.lowering.binaries import Binary
 from jaxattn.lowering.interpreter import LANGUAGE_LOCK
-from jaxattn.lowering.launch import TRITON_TYPES, Buffer, Descriptor, Launch, Stride, scalar_dtype
+from jaxattn.lowering.launch import L2_LINE, TRITON_TYPES, Buffer, Descriptor, Launch, Stride, scalar_dtype
 
 # Importing jax-triton deletes this variable.
 _cache_dir = os.environ.get("TRITON_CACHE_DIR")
@@ -62,6 +62,12 @@ def build(launch: Launch) -> Binary:
     return Binary(meta.name, code, meta.num_warps, meta.num_ctas, meta.shared, *scratch, meta.tensordesc_meta)
 
 
+def ptx(binary: Binary, launch: Launch) -> str:
+    """What the launcher assembles. Triton has no word for the prefetch hint that `whole_lines` asks for."""
+    code, copy = binary.code.decode(), "cp.async.cg.shared.global"
+    return code.replace(f"{copy} ", f"{copy}.L2::{L2_LINE}B ") if dict(launch.options).get("whole_lines") else code
+
+
 def key(launch: Launch) -> str:
     """Launches with the same key have the same binary. It is Triton's own, and so covers the whole toolchain."""
     source, options = _source(launch)
@@ -82,6 +88,7 @@ def _source(launch: Launch) -> tuple[ASTSource, dict[str, Any]]:
     # Triton's default for fusing multiplies with adds differs between its releases.
     options = {"enable_fp_fusion": True, **dict(launch.options)}
     buffer_loads = options.pop("buffer_loads", launch.arch.platform == "rocm")
+    options.pop("whole_lines", None)
 
     def type_of(value: Any, path: tuple[int, ...], constexpr: bool = False) -> Any:
         if constexpr or value is None:
@@ -192,7 +199,7 @@ def _launchable(binary: Binary, launch: Launch) -> Any:
     arch = launch.arch
     _check_fit(binary.name, binary.shared_memory, arch)
     if arch.platform == "cuda":
-        warps, code, capability = binary.warps, binary.code.decode(), _target(arch).arch
+        warps, code, capability = binary.warps, ptx(binary, launch), _target(arch).arch
     else:
         warps = code_objects.launcher_warps(binary, launch.programs, arch)
         code, capability = code_objects.staged(binary.code), 0

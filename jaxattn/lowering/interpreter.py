@@ -115,9 +115,14 @@ def decode(handle: Any) -> np.ndarray:
     return handle.data if narrow is None else handle.data.view(narrow).astype(np.float32)
 
 
-def _inline_assembly(text: str, _constraints: str, arguments: Sequence[tl.tensor], *_: Any, **__: Any) -> tl.tensor:
-    instruction = {"tanh.approx.f32": np.tanh}[text.split()[0]]
-    return as_tensor(instruction(*(decode(x.handle) for x in arguments)))
+def _inline_assembly(text: str, _constraints: str, arguments: Sequence[tl.tensor], *_: Any, **__: Any) -> Any:
+    [x] = (decode(argument.handle) for argument in arguments)
+    if "tanh.approx.f32" in text:
+        return as_tensor(np.tanh(x))
+    if "cvt.rn.f16x2.e4m3x2" in text:
+        halves = (np.uint8(x >> shift).view(ml_dtypes.float8_e4m3fn) for shift in (0, 8))
+        return tuple(as_tensor(half.astype(np.float16)) for half in halves)
+    raise NotImplementedError(f"the interpreter has no stand-in for {text}")
 
 
 def _element_type(dtype: np.dtype) -> tl.dtype:

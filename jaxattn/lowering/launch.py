@@ -16,6 +16,8 @@ from jaxattn.configs.architectures import Architecture
 from jaxattn.lowering.host import HOST
 
 MAX_PROGRAMS = 2**31 - 1
+L2_LINE = 128
+"""Bytes, on NVIDIA. With our own option `whole_lines`, a kernel's asynchronous copies bring whole lines into L2."""
 
 TRITON_TYPES = {
     jnp.dtype(name): triton_name

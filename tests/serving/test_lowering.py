@@ -65,6 +65,16 @@ def test_sm90_fetches_blocks_ahead_in_16_byte_loads(name, way, loads):
 
 
 @pytest.mark.lowering("cuda")
+def test_sm90_reads_narrow_fp8_rows_in_whole_lines_and_widens_them_cheaply():
+    narrow, wide = (launch_of(name, "fp8_page16", "sm90") for name in ("gpt-oss", "batch"))
+    code = gpu.ptx(gpu.build(narrow), narrow)
+    assert code.count("cp.async.cg.shared.global.L2::128B") == code.count("cp.async.cg") > 0
+    assert "L2::128B" not in gpu.ptx(gpu.build(wide), wide)
+    sass = gpu.compile_launch(narrow).asm["sass"]
+    assert sass.count("LOP3") < 3 * sass.count("E4M3.UNPACK")
+
+
+@pytest.mark.lowering("cuda")
 @pytest.mark.parametrize(("config", "loads"), [(None, 2 * 36), (jaxattn.DecodeAttention(64, 32, 8, 4), 3 * 9)])
 def test_sm90_latent_mmas_stay_asynchronous(config, loads):
     sass = gpu.compile_launch(launch_of("mla", "ours", "sm90", config=config)).asm["sass"]

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.attention.decode import LEAST_SHARE, DecodeAttention
 from jaxattn.configs.attention.decode_problem import DecodeProblem, Piece
 from jaxattn.configs.attention.latent import HopperLatentAttention
@@ -18,7 +19,7 @@ from jaxattn.kernels.attention.hopper.latent import attention_latent_sm90
 from jaxattn.kernels.attention.records import Operand, Tiling
 from jaxattn.lowering.attention.layout import Layout
 from jaxattn.lowering.batch import example_table
-from jaxattn.lowering.launch import Output, Updated, compiler_options, launch
+from jaxattn.lowering.launch import L2_LINE, Output, Updated, compiler_options, launch
 from jaxattn.lowering.quantized import E4M3_FNUZ
 from jaxattn.lowering.serving.operands import Cache, readable
 from jaxattn.lowering.serving.runs import cut, namespace, running_sum
@@ -39,12 +40,14 @@ def decode(
     """
     arch, batch, q = layout.arch, layout.batch, layout.operands.q
     tokens, heads = problem.packing(config.block_rows)
-    formats = _format(k, problem.key_pieces), _format(v or k, problem.value_pieces)
+    formats = _format(k, problem.key_pieces, arch), _format(v or k, problem.value_pieces, arch)
     tiling = Tiling(config.block_rows, config.block_k, key_major=False, never_empty=True)
     if isinstance(config, DecodeAttention):
         kernel, tiling, more = attention_decode, tiling._replace(chiplets=config.chiplets), {}
         stages = config.compiler_stages(problem, arch)
         options = compiler_options(arch, config.warps, stages, config.waves_per_eu, config.buffer_loads)
+        if arch.name == "sm90" and problem.kv_heads > 1 and problem.row_bytes[0] < L2_LINE:
+            options["whole_lines"] = True  # Neighbouring heads share a line, and different programs read them.
         branch = config.block_rows < 16 * config.warps and (arch.platform != "cuda" or config.block_rows >= 64)
     else:
         kernel, options, more, branch = attention_latent_sm90, {"num_warps": 4}, {"STAGES": config.stages}, True
@@ -96,9 +99,10 @@ def decode(
     )
 
 
-def _format(cache: Cache, pieces: tuple[Piece, ...]) -> Format:
+def _format(cache: Cache, pieces: tuple[Piece, ...], arch: Architecture) -> Format:
     tokens, heads, groups = (1, 1, 1) if cache.scales is None else cache.scales.shape[-3:]
-    return Format(cache.rows.shape[-1], pieces, cache.rows.dtype == E4M3_FNUZ, tokens > 1, heads, groups)
+    fnuz, ptx = cache.rows.dtype == E4M3_FNUZ, arch.platform == "cuda"
+    return Format(cache.rows.shape[-1], pieces, fnuz, tokens > 1, heads, groups, ptx)
 
 
 def _plan(tiles: Run, batch: tuple[int, ...], config: DecodeConfig) -> Plan:

@@ -6,7 +6,7 @@ import triton.language as tl
 from jaxattn.kernels.attention.decode.records import Caches, Run, Store
 from jaxattn.kernels.attention.portable.rows import operand_start, padded
 from jaxattn.kernels.attention.tiles import of_example
-from jaxattn.kernels.fp8 import decode
+from jaxattn.kernels.fp8 import decode, decode_pairs
 
 
 @triton.jit
@@ -64,16 +64,20 @@ def _columns(
 
 
 @triton.jit
-def _load_piece(starts: tl.tensor, live: tl.tensor, piece: tl.constexpr, FNUZ: tl.constexpr) -> tl.tensor:
+def _load_piece(starts: tl.tensor, live: tl.tensor, piece: tl.constexpr, form: tl.constexpr) -> tl.tensor:
     STORED: tl.constexpr = starts.dtype.element_ty
     if STORED.primitive_bitwidth == 8 and piece.stride == 2:
         pointers, inside = _columns(starts.to(tl.pointer_type(tl.uint16)), live, piece.start // 2, piece.size, 1)
-        x = (tl.load(pointers, inside, 0) >> (piece.start % 2 * 8)).to(tl.uint8).to(STORED, bitcast=True)
+        pairs = tl.load(pointers, inside, 0)
+        if form.ptx and tl.float8e4nv == STORED:
+            x = decode_pairs(pairs)[piece.start % 2]
+        else:
+            x = (pairs >> (piece.start % 2 * 8)).to(tl.uint8).to(STORED, bitcast=True)
     else:
         pointers, inside = _columns(starts, live, piece.start, piece.size, piece.stride)
         x = tl.load(pointers, inside, 0.0)
     if tl.uint8 == STORED:
-        x = decode(x, FNUZ)
+        x = decode(x, form.fnuz)
     return x
 
 
@@ -82,7 +86,7 @@ def load_pieces(starts: tl.tensor, live: tl.tensor, form: tl.constexpr, dtype: t
     """The rows that begin at a column of pointers, still to be scaled. Those that are not `live` read as zeros."""
     pieces = ()
     for i in tl.static_range(len(form.pieces)):
-        pieces += (_load_piece(starts, live, form.pieces[i], form.fnuz).to(dtype),)
+        pieces += (_load_piece(starts, live, form.pieces[i], form).to(dtype),)
     return pieces
 
 

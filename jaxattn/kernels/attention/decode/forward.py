@@ -8,6 +8,7 @@ from jaxattn.kernels.attention.decode.plan import (
     SEARCHED,
     as_tile,
     at_edge,
+    block_at,
     place_of,
     query_starts,
     share_of,
@@ -15,10 +16,17 @@ from jaxattn.kernels.attention.decode.plan import (
     unpack,
 )
 from jaxattn.kernels.attention.decode.records import Caches, Plan, Results, Rows, Share, Stretch
-from jaxattn.kernels.attention.decode.results import normalise, part_start, scaled
+from jaxattn.kernels.attention.decode.results import (
+    left_open,
+    normalise,
+    part_start,
+    scaled,
+    store_lse,
+    store_unfinished,
+)
 from jaxattn.kernels.attention.portable.rows import padded
 from jaxattn.kernels.attention.records import Operand, Scene
-from jaxattn.kernels.attention.scores import Block, dropped, hide, load_bias, scores
+from jaxattn.kernels.attention.scores import dropped, hide, load_bias, scores
 from jaxattn.kernels.attention.softmax import advance
 from jaxattn.kernels.chiplets import chiplet_order
 from jaxattn.kernels.fp8 import magnitude
@@ -45,14 +53,12 @@ def attention_decode(
         if stretch.whole:
             target = place_of(rows, stretch.example, stretch.run, scene.q_size, spec)
             store_pieces(out, results.out + target[:, None] * spec.value_dim, rows.real, packing.values_)
-            tl.store(results.lse + target, lse, rows.real)
         elif parts is not None:
             part = part_start(share.number, stretch.opens, share.lane, packing) + rows.numbers
             store_pieces(out, parts.out + part[:, None] * spec.value_dim, rows.real, packing.values_)
-            tl.store(parts.lse + part, lse, rows.real)
-            unfinished = tl.where(stretch.opens, index, unfinished)
-    if parts is not None:
-        tl.store(parts.unfinished + share.number, unfinished, share.lane == 0)
+        store_lse(lse, rows, stretch, share, results, scene, spec, packing)
+        unfinished = left_open(index, stretch, unfinished)
+    store_unfinished(unfinished, share, results)
 
 
 @triton.jit
@@ -87,9 +93,7 @@ def _walk(
             values, value_scales = keys, key_scales
         else:
             values, value_scales = load_block(v, slots, live, spec.kv_heads, packing.values_, DTYPE)
-        block = Block(
-            rows.heads[:, None], (run.query + rows.tokens)[:, None], (start + columns)[None, :], start, columns[None, :]
-        )
+        block = block_at(start, columns, rows, run)
         qk = _products(queries, keys, key_scales, spec)
         if q_scales is not None:
             qk *= q_scales

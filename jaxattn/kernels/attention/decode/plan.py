@@ -5,6 +5,7 @@ import triton.language as tl
 
 from jaxattn.kernels.attention.decode.records import Plan, Rows, Run, Share, Stretch
 from jaxattn.kernels.attention.records import Operand, Scene
+from jaxattn.kernels.attention.scores import Block
 from jaxattn.kernels.attention.tiles import LOG2E, Tile, of_example
 
 SEARCHED = tl.constexpr(512)
@@ -76,6 +77,13 @@ def unpack(numbers: tl.tensor, lane: tl.tensor, run: Run, spec: tl.constexpr, pa
     real = (tokens < run.size) & (member < GROUP)
     tokens, heads = tl.where(real, tokens, 0), lane // EACH * GROUP + tl.where(real, member, 0)
     return Rows(numbers, tokens, heads, real, real & (run.query + tokens < run.q_stop))
+
+
+@triton.jit
+def block_at(start: tl.tensor, columns: tl.tensor, rows: Rows, run: Run) -> Block:
+    """`columns` counts from 0."""
+    queries, keys = run.query + rows.tokens, start + columns
+    return Block(rows.heads[:, None], queries[:, None], keys[None, :], start, columns[None, :])
 
 
 @triton.jit

@@ -13,6 +13,8 @@ class Format(NamedTuple):
     token_scales: bool
     scale_heads: int
     groups: int
+    ptx: bool
+    """Whether the kernel may use NVIDIA's assembly."""
 
 
 class Packing(NamedTuple):

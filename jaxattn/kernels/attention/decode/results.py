@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from jaxattn.kernels.attention.decode.records import Rows, Stretch
+from jaxattn.kernels.attention.decode.plan import place_of
+from jaxattn.kernels.attention.decode.records import Results, Rows, Share, Stretch
 from jaxattn.kernels.attention.records import Scene
 from jaxattn.kernels.attention.scores import dropout_gain
 from jaxattn.kernels.attention.softmax import LN2, with_sink
@@ -36,3 +37,27 @@ def scaled(acc: tl.tensor, factor: tl.tensor) -> tl.tensor:
 def part_start(share: tl.tensor, opens: tl.tensor, lane: tl.tensor, packing: tl.constexpr) -> tl.tensor:
     """The first row of a slot in `Parts`."""
     return ((2 * share + opens).to(tl.int64) * packing.lanes + lane) * (packing.tokens * packing.heads)
+
+
+@triton.jit
+def store_lse(
+    lse: tl.tensor, rows: Rows, stretch: Stretch, share: Share, results: Results, scene: Scene, spec: tl.constexpr,
+    packing: tl.constexpr,
+) -> None:  # fmt: skip
+    if stretch.whole:
+        tl.store(results.lse + place_of(rows, stretch.example, stretch.run, scene.q_size, spec), lse, rows.real)
+    elif results.parts is not None:
+        first = part_start(share.number, stretch.opens, share.lane, packing)
+        tl.store(results.parts.lse + first + rows.numbers, lse, rows.real)
+
+
+@triton.jit
+def left_open(tile: tl.tensor, stretch: Stretch, otherwise: tl.tensor) -> tl.tensor:
+    """`tile`, if the stretch begins it and does not finish it."""
+    return tl.where(stretch.opens & ~stretch.whole, tile, otherwise)
+
+
+@triton.jit
+def store_unfinished(tile: tl.tensor, share: Share, results: Results) -> None:
+    if results.parts is not None:
+        tl.store(results.parts.unfinished + share.number, tile, share.lane == 0)

@@ -17,6 +17,7 @@ from jaxattn.kernels.attention.decode.plan import (
     SEARCHED,
     as_tile,
     at_edge,
+    block_at,
     place_of,
     query_starts,
     share_of,
@@ -24,7 +25,14 @@ from jaxattn.kernels.attention.decode.plan import (
     unpack,
 )
 from jaxattn.kernels.attention.decode.records import Caches, Plan, Results, Share, Stretch
-from jaxattn.kernels.attention.decode.results import normalise, part_start, scaled
+from jaxattn.kernels.attention.decode.results import (
+    left_open,
+    normalise,
+    part_start,
+    scaled,
+    store_lse,
+    store_unfinished,
+)
 from jaxattn.kernels.attention.hopper.matrices import (
     ROWS,
     as_operand,
@@ -40,7 +48,7 @@ from jaxattn.kernels.attention.hopper.matrices import (
     zeros,
 )
 from jaxattn.kernels.attention.records import Operand, Scene
-from jaxattn.kernels.attention.scores import Block, hide, scores
+from jaxattn.kernels.attention.scores import hide, scores
 from jaxattn.kernels.attention.softmax import advance
 from jaxattn.kernels.pipeline import (
     WARPGROUP,
@@ -156,13 +164,7 @@ def _lead(
             qk = finish(0, deps=[started])
             if number == stretch.stop_block - 1:
                 release(queues.q_ring, done)
-            block = Block(
-                rows.heads[:, None],
-                (run.query + rows.tokens)[:, None],
-                (start + columns)[None, :],
-                start,
-                columns[None, :],
-            )
+            block = block_at(start, columns, rows, run)
             s, _slope = scores(qk, None, scene, tile, block, spec)
             if at_edge(start, run, scene, tiling):
                 s = hide(s, scene, tile, block, tiling)
@@ -186,14 +188,9 @@ def _lead(
         queues.factors.store(factor)
         publish(queues.relay, n + done)
         _write(acc, factor, 0, stretch, share, results, scene, spec, packing)
-        if stretch.whole:
-            gl.store(results.lse + place_of(rows, tile.example, run, scene.q_size, spec), lse, rows.real)
-        elif results.parts is not None:
-            first = part_start(share.number, stretch.opens, share.lane, packing)
-            gl.store(results.parts.lse + first + rows.numbers, lse, rows.real)
-            unfinished = gl.where(stretch.opens, index, unfinished)
-    if results.parts is not None:
-        gl.store(results.parts.unfinished + share.number, unfinished, share.lane == 0)
+        store_lse(lse, rows, stretch, share, results, scene, spec, packing)
+        unfinished = left_open(index, stretch, unfinished)
+    store_unfinished(unfinished, share, results)
 
 
 @gluon.jit
