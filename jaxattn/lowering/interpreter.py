@@ -24,6 +24,7 @@ import triton.language as tl
 from triton.runtime import interpreter as stock
 from triton.runtime.jit import JITFunction
 
+from jaxattn.lowering.interpreter_memory import remember_types
 from jaxattn.lowering.launch import TRITON_TYPES, Buffer, Launch, scalar_dtype
 
 LANGUAGE_LOCK = threading.RLock()
@@ -102,6 +103,8 @@ def interpreting(arrays: dict[Buffer, np.ndarray]) -> Iterator[Any]:
             scope.set_attr(builder, "options", options)
             scope.set_attr(tl, "inline_asm_elementwise", _inline_assembly)
             scope.set_attr(tl.constexpr, "__rmod__", lambda self, other: other % self.value)
+            scope.set_attr(tl, "xor_sum", _xor_sum)
+            remember_types(scope)
             _repair_narrow_floats(scope)
             _check_bounds(scope, arrays)
             yield scope
@@ -123,6 +126,12 @@ def _inline_assembly(text: str, _constraints: str, arguments: Sequence[tl.tensor
         halves = (np.uint8(x >> shift).view(ml_dtypes.float8_e4m3fn) for shift in (0, 8))
         return tuple(as_tensor(half.astype(np.float16)) for half in halves)
     raise NotImplementedError(f"the interpreter has no stand-in for {text}")
+
+
+def _xor_sum(x: tl.tensor, axis: int, keep_dims: bool = False) -> tl.tensor:
+    """The interpreter's own goes through the elements one by one."""
+    sums = np.bitwise_xor.reduce(x.handle.data, axis)
+    return as_tensor(np.expand_dims(sums, axis) if keep_dims else sums)
 
 
 def _element_type(dtype: np.dtype) -> tl.dtype:
