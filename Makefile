@@ -3,13 +3,16 @@ GPU ?= $(shell if nvidia-smi -L >/dev/null 2>&1; then echo ,cuda; elif [ -e /dev
 BIN := .venv/bin
 export PYTHON
 
-.PHONY: demo test lint lowering manual installs chart notebooks sweep
+.PHONY: demo test slow lint lowering manual installs chart notebooks sweep
 
 demo: .venv/installed
 	$(BIN)/jaxattn demo
 
 test: .venv/installed
-	$(BIN)/pytest --quiet --numprocesses logical --maxprocesses 8 --dist loadgroup -m "not lowering and not manual"
+	$(BIN)/pytest --quiet --numprocesses logical --maxprocesses 8 --dist loadgroup -m "not (slow or lowering or manual)"
+
+slow: .venv/installed
+	$(BIN)/pytest --quiet --numprocesses logical --maxprocesses 4 -m slow
 
 lint: .venv/installed
 	$(BIN)/ruff check

@@ -5,6 +5,8 @@ import tempfile
 # Before JAX starts: tests share a GPU between processes, and meshes need several CPU devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+# XLA would try to tile each CPU kernel first, which is a fifth of its compile time.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_extra_options=xla_cpu_disable_tiled_emitter")
 # Before NumPy starts: on the interpreter's small products, BLAS threads spend their time waiting for each other.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
@@ -25,8 +27,12 @@ if jax.default_backend() == "cpu":  # These programs run once, so compiling them
 PLUGINS = {"cuda": "jax_cuda13_plugin", "rocm": "jax_rocm7_plugin"}
 
 
+@pytest.hookimpl(tryfirst=True)  # Before xdist reads the groups
 def pytest_collection_modifyitems(items):
-    """`scripts/check-lowering` names a platform, and gets only that one's tests."""
+    for item in items:  # One worker runs all the tests of a named case, and so works out its reference once.
+        if item.get_closest_marker("shares_references"):
+            item.add_marker(pytest.mark.xdist_group(f"{item.module.__name__}.{item.callspec.params['name']}"))
+    # `scripts/check-lowering` names a platform, and gets only that one's tests.
     if platform := os.environ.get("LOWERING_PLATFORM"):
         items[:] = [item for item in items if any(mark.args == (platform,) for mark in item.iter_markers("lowering"))]
 

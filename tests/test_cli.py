@@ -18,6 +18,7 @@ def test_demo_learns():
     assert losses[-1] < 0.7 * losses[0] and error < largest / 128 and "attention_grad" in result.output
 
 
+@pytest.mark.slow
 def test_bench_attention_prints_and_saves_its_rows(tmp_path):
     result = CliRunner().invoke(app, ["bench", "attention", "--set", "small", "--csv", str(tmp_path / "rows.csv")])
     assert result.exit_code == 0 and "vs unfused: geomean" in result.output, result.output

@@ -30,12 +30,14 @@ SIMULATED = (
         if family != "sm90" or ON_SM90 or name in SIMULATED
     ],
 )
+@pytest.mark.shares_references
 def test_case(name, family):
     with KERNELS.get(family, contextlib.nullcontext)():
         check(CASES[name], implementation="xla" if family == "xla" else "triton")
 
 
 @pytest.mark.parametrize("name", ["split-keys", "split-queries", "length-129", "everything-64"])
+@pytest.mark.shares_references
 def test_default_dispatch(name):
     """On the CPU, the primitives lowered to plain JAX. On a GPU, the choice for its real number of units."""
     check(CASES[name])

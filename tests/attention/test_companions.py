@@ -39,9 +39,8 @@ ARGUMENTS = {
 }
 
 
-@pytest.mark.parametrize("implementation", ["cudnn", "triton"])
 @pytest.mark.parametrize("name", ARGUMENTS)
-def test_drop_in_agrees_with_jax_nn(name, implementation):
+def test_drop_in_agrees_with_jax_nn(name):
     options = {"query": Q, "key": K, "value": V, **ARGUMENTS[name]}
     floats = {key: options.pop(key) for key in ("query", "key", "value", "bias") if key in options}
 
@@ -52,7 +51,9 @@ def test_drop_in_agrees_with_jax_nn(name, implementation):
 
         return jax.jit(jax.grad(total, has_aux=True))(floats)
 
-    assert_same(run(jaxattn.dot_product_attention, implementation), run(jax.nn.dot_product_attention, "xla"))
+    expected = run(jax.nn.dot_product_attention, "xla")
+    for implementation in ("cudnn", "triton"):
+        assert_same(run(jaxattn.dot_product_attention, implementation), expected)
 
 
 def test_drop_in_has_the_signature_of_jax_nn():

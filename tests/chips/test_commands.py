@@ -65,6 +65,7 @@ def test_a_shape_that_no_kernel_takes_is_reported(tmp_path):
     assert result.exit_code == 1 and "LEFT OUT" in result.output
 
 
+@pytest.mark.slow
 def test_doctor_passes_here():
     result = run("doctor")
     assert result.exit_code == 0 and "FAILED" not in result.output, result.output
@@ -86,6 +87,7 @@ def test_doctor_goes_on_after_a_check_that_raises(monkeypatch):
     assert result.exit_code == 1 and result.output.count("ZeroDivisionError") >= 2
 
 
+@pytest.mark.slow
 def test_bench_switches(monkeypatch, tmp_path):
     tiny = [replace(case, q_len=70, kv_len=70, q_heads=1, kv_heads=1) for case in switches.all_cases()]
     monkeypatch.setattr(switches, "all_cases", lambda: tiny)

@@ -166,6 +166,7 @@ def amd_configs(kind):
     return sorted({replace(config, **unseen) for config in configs if type(config) is kind}, key=repr)
 
 
+@pytest.mark.slow
 def test_attention_tilings_give_right_numbers():
     """In the sample every block size still runs, but only with all switches on."""
     forward, backward = amd_configs(PortableAttention), amd_configs(PortableAttentionGrad)
@@ -175,6 +176,7 @@ def test_attention_tilings_give_right_numbers():
         check(call, config=(forward[i % len(forward)], backward[i % len(backward)]))
 
 
+@pytest.mark.slow
 def test_decode_tilings_give_right_numbers():
     batch, configs = Batch((150, 0, 37), q_size=2, heads=(40, 1)), amd_configs(DecodeAttention)
     assert len(configs) >= 4
@@ -183,6 +185,7 @@ def test_decode_tilings_give_right_numbers():
         batch.check(jax.jit(run)(*arguments))
 
 
+@pytest.mark.slow
 def test_gemm_tilings_give_right_numbers():
     seen = set()
     for config in amd_configs(PortableGemm):

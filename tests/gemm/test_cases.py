@@ -93,6 +93,7 @@ def expected(name):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.shares_references
 def test_plain_jax(name):
     plain, exact = expected(name)
     # Its operands are rounded when they are dequantised, and on a GPU to the 11 bits of TF32.
@@ -103,6 +104,7 @@ def test_plain_jax(name):
 @pytest.mark.parametrize(
     ("name", "config"), [(name, config) for name, case in CASES.items() for config in (None, *case.configs)], ids=str
 )
+@pytest.mark.shares_references
 def test_kernels(name, config):
     a, b, bias, options = CASES[name].arguments()
     with able_to_run(config):

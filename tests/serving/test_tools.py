@@ -18,6 +18,7 @@ from jaxattn.tools.cli import app
 from jaxattn.tools.tuning import shapes
 
 
+@pytest.mark.slow
 def test_bench_decode_fills_the_columns_that_need_no_gpu(tmp_path):
     result = CliRunner().invoke(app, ["bench", "decode", "--set", "small", "--csv", str(tmp_path / "rows.csv")])
     assert result.exit_code == 0 and "page16 of contiguous: geomean" in result.output, result.output
@@ -33,6 +34,7 @@ def test_bench_decode_will_not_time_a_wrong_result(monkeypatch):
         decode.measure(case, 1.0)
 
 
+@pytest.mark.slow
 def test_tune_serves_a_decode_step(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXATTN_CONFIG_DIR", str(tmp_path))
     rng = np.random.default_rng(0)

@@ -156,6 +156,7 @@ def test_sums_over_an_auto_axis_inside_shard_map():
         for kind, implementation in [("auto", "triton"), ("explicit", None), (("auto", "explicit")[number % 2], "xla")]
     ],
 )
+@pytest.mark.shares_references
 def test_case(name, kind, implementation):
     case, shape, needed = CASES[name]
     if implementation == "xla" and name in ("paged", "sparse"):  # It loops over the sequences, so only heads divide.

@@ -31,6 +31,7 @@ def entries(folder):
 
 
 @on_cpu
+@pytest.mark.slow
 def test_faults_are_recorded_and_the_rest_is_kept(folder):
     faults = {
         "too large": "compiling: ValueError: it does not fit",
@@ -51,6 +52,7 @@ def test_faults_are_recorded_and_the_rest_is_kept(folder):
 
 
 @on_cpu
+@pytest.mark.slow
 def test_a_crash_while_timing_is_traced_to_its_candidate():
     [outcome] = tune(lambda: double("crash later", "fast"))
     assert outcome.config == Behaviour("fast")
@@ -59,6 +61,7 @@ def test_a_crash_while_timing_is_traced_to_its_candidate():
     ]
 
 
+@pytest.mark.slow
 def test_every_op_is_tuned_and_jitted_functions_follow(folder, monkeypatch):
     traces = []
 
@@ -87,6 +90,7 @@ def test_every_op_is_tuned_and_jitted_functions_follow(folder, monkeypatch):
     assert [(each.config, each.trials) for each in again] == [(each.config, ()) for each in report]
 
 
+@pytest.mark.slow
 def test_two_tuners_at_once_and_one_is_killed(folder, tmp_path):
     def start(name, sizes):
         (tmp_path / name).write_text("M,N,K\n" + "".join(f"4,{n},32\n" for n in sizes))
@@ -112,6 +116,7 @@ def test_two_tuners_at_once_and_one_is_killed(folder, tmp_path):
 
 
 @on_cpu
+@pytest.mark.slow
 def test_one_problem_is_shared_among_workers():
     [outcome] = tune(lambda: double("slow", "wrong", "a", "b", "c", "d"), workers=2)
     assert sorted(trial.config.name for trial in outcome.trials if trial.config) == [*"abcd", "slow", "wrong"]
@@ -163,6 +168,7 @@ def test_bench_compares_like_with_like(table):
     assert bench.run(bench.prepare(bench.Case(table, "small", 4, 256, 256)))["over_jnp"] > 0  # It raises otherwise.
 
 
+@pytest.mark.slow
 def test_bench(tmp_path):
     arguments = ["bench", "gemm", "--only=lfm2-24b 64x", "--m=1", "--table=kernels", f"--csv={tmp_path / 'rows.csv'}"]
     result = CliRunner().invoke(app, arguments)
