@@ -14,7 +14,7 @@ from jaxattn.lowering import target
 from jaxattn.tools.bench import attention_peers as peers
 from jaxattn.tools.bench import attention_startup, report
 from jaxattn.tools.bench.attention_cases import Arrays, Case, all_cases, step
-from jaxattn.tools.bench.timing import measure, on_cuda, untuned, wall_over_kernels
+from jaxattn.tools.bench.timing import measure, on_cuda, untuned
 
 LAYERS = 32
 LARGEST_UNFUSED = 2**29
@@ -73,8 +73,7 @@ def _compile(case: Case) -> dict[str, Any]:
         configs = (rule(case.problem, gpu).config for rule in (portable.forward_rule, portable.backward_rule))
         steps["portable"] = step(case.ours(config=tuple(configs)), backward)
         steps["deterministic"] = step(case.ours(deterministic_grad=True), backward)
-        if on_cuda():
-            steps["loop"] = _layers(steps["ours"])
+        steps["loop"] = _layers(steps["ours"])
     shapes = {name: jax.eval_shape((_even(case) if name == "cudnn" else case).arrays) for name in steps}
     return {
         name: jax.jit(function).lower(shapes[name]).compile(untuned() if name == "reference" else None)
@@ -115,7 +114,7 @@ def _measure(case: Case, programs: dict[str, Any]) -> report.Row:
         if math.isnan(error) or error > LARGEST_DIFFERENCE:
             raise RuntimeError(f"{case.name}: {name} differs from the reference by {error:.3g} of its norm")
     del expected
-    loop = wall_over_kernels(programs.pop("loop"), [x]) if "loop" in programs else None
+    loop = measure(programs.pop("loop"), [x], runs=2) if "loop" in programs else None
     timings = {name: measure(run, [_even(case).arrays() if name == "cudnn" else x]) for name, run in programs.items()}
     ours, cudnn = timings["ours"], timings.get("cudnn")
 
@@ -135,5 +134,5 @@ def _measure(case: Case, programs: dict[str, Any]) -> report.Row:
         "memory_of_cudnn": _peak_bytes(programs["ours"]) / _peak_bytes(programs["cudnn"]) if cudnn else None,
         "portable_vs_cudnn": ratio("cudnn", "portable"),
         "deterministic_vs_default": ratio("ours", "deterministic"),
-        "loop_wall_of_kernels": loop,
+        "loop_wall_of_kernels": loop.wall / loop.time if loop else None,
     }

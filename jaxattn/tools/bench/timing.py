@@ -49,14 +49,7 @@ def measure(function: Callable[..., Any], *inputs: Sequence[Any], runs: int = RU
         result = function(*arguments)
     jax.block_until_ready(result)
     wall = (time.perf_counter() - start) * 1e3 / len(calls)
-    return Timing(statistics.median(_Rotation(function, calls).kernel_times()) if on_cuda() else wall, wall)
-
-
-def wall_over_kernels(function: Callable[..., Any], arguments: Sequence[Any], runs: int = 3) -> float:
-    """For a long call on CUDA. Both times come from the same calls, because the chip's clock varies between calls."""
-    rotation = _Rotation(function, [arguments] * runs)
-    kernels = rotation.kernel_times()
-    return statistics.median(wall / kernel for wall, kernel in zip(rotation.walls[1:], kernels, strict=True))
+    return Timing(statistics.median(_kernel_times(function, calls)) if on_cuda() else wall, wall)
 
 
 def copy_bandwidth() -> float:
@@ -74,6 +67,13 @@ def copy_bandwidth() -> float:
     return 2 * x.nbytes / seconds / 1e9
 
 
+def _kernel_times(function: Callable[..., Any], calls: list[Sequence[Any]]) -> list[float]:
+    from jax.experimental.mosaic.gpu import profiler
+
+    rotation: Any = _Rotation(function, calls)
+    return list(profiler.Cupti(finalize=False).measure(rotation, iterations=len(calls))()[1])
+
+
 class _Rotation:
     """The profiler repeats one call and keeps every result. This one rotates inputs, and lets results go."""
 
@@ -81,15 +81,6 @@ class _Rotation:
 
     def __init__(self, function: Callable[..., Any], calls: list[Sequence[Any]]) -> None:
         self._function, self._calls = function, iter([calls[-1], *calls])  # The first call is its warm-up.
-        self._count = len(calls)
-        self.walls: list[float] = []
 
     def __call__(self) -> None:
-        start = time.perf_counter()
         jax.block_until_ready(self._function(*next(self._calls)))
-        self.walls.append((time.perf_counter() - start) * 1e3)
-
-    def kernel_times(self: Any) -> list[float]:
-        from jax.experimental.mosaic.gpu import profiler
-
-        return list(profiler.Cupti(finalize=False).measure(self, iterations=self._count)()[1])
