@@ -119,6 +119,7 @@ def random_cases(draw):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_random_mixes(seed):
     @hypothesis.seed(seed)
     @hypothesis.settings(max_examples=4, phases=[hypothesis.Phase.generate], derandomize=False)

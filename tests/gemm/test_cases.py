@@ -147,6 +147,7 @@ def test_more_row_tiles_than_a_second_grid_axis_holds(config):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("n", "config"), [(129280, None), (2**19 + 128, P()), (2**19 + 128, H())], ids=str)
 @pytest.mark.parametrize("transpose_b", [False, True])
+@pytest.mark.xdist_group("memory")
 def test_large_weights(n, config, transpose_b):
     """The larger has over 2^31 elements."""
     a, tail = oracle.operand(0, (33, 4096)), oracle.operand(1, (4096, 128))

@@ -220,6 +220,7 @@ def test_empty_arrays(shape, implementation):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("tokens", "heads", "dim"), [((131200,), 128, 128), ((65536, 2), 1, 16), ((2,), 65536, 16)])
+@pytest.mark.xdist_group("memory")
 def test_offsets_past_32_bits_and_large_grids(tokens, heads, dim):
     """Only the last two tokens hold data."""
     tail, angles = normal(0, (2, heads, dim)), tables(dim)

@@ -197,6 +197,7 @@ def test_bad_arguments(error, message, call):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("block", [(128,), (128, 128), (None, None)])
+@pytest.mark.xdist_group("memory")
 def test_offsets_past_32_bits(block):
     tail = wide((128, 4096))
 

@@ -83,6 +83,7 @@ def test_the_tilings_that_serve_real_models(shape, page_size, fp8):
 
 
 @pytest.mark.gpu
+@pytest.mark.xdist_group("memory")
 def test_offsets_pass_32_bits():
     count = 2**31 // (16 * 8 * 128) + 2
     row = jnp.arange(128, dtype=jnp.bfloat16)

@@ -125,6 +125,7 @@ both = pytest.mark.parametrize("implementation", ["xla", "triton"])
 
 @both
 @pytest.mark.parametrize(("kind", "shape"), [("auto", (2, 2)), ("explicit", (2, 4)), ("mixed", (2, 2))])
+@pytest.mark.slow
 def test_batch_and_heads_need_no_collective(kind, shape, implementation):
     on = mesh(kind, shape)
     got, collectives = LAYER.check(on, implementation, ambient=kind == "mixed")

@@ -8,12 +8,14 @@ import sys
 
 import jax
 import numpy as np
+import pytest
 
 import jaxattn
 from tests.accuracy import assert_same
 from tests.sharding.meshes import mesh, normal, put, with_gradients
 
 
+@pytest.mark.slow
 def test_two_processes(tmp_path):
     """Each has tuned tables of its own, as on two hosts. That must not make their programs differ."""
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -62,6 +62,7 @@ CASES = {
         ("more-keys", 4, None),
     ],
 )
+@pytest.mark.slow
 def test_against_the_oracle(name, devices, implementation):
     with mock.patch.object(jaxattn, "flash_attention", on_a_ring(mesh("auto", (1, devices)))):
         cases.check(CASES[name], implementation=implementation)
@@ -79,6 +80,7 @@ def test_forward_mode_in_plain_jax():
 
 
 @pytest.mark.parametrize("implementation", ["xla", "triton"])
+@pytest.mark.slow
 def test_memory_follows_the_shard_and_only_permutes_travel(implementation):
     def temporary(devices):
         on = mesh("auto", (1, devices))
