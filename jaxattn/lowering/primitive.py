@@ -6,7 +6,6 @@ operand has the full size, or size 1 if every example shares it. `vmap` adds one
 
 import functools
 import hashlib
-import importlib.metadata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
@@ -25,6 +24,7 @@ from jaxattn.lowering import partition, target
 from jaxattn.lowering.division import Axes, Division, Signature
 from jaxattn.lowering.host import Host
 from jaxattn.lowering.launch import Launch, launches_in
+from jaxattn.version import VERSION
 
 OPS: dict[Primitive, "Op"] = {}
 
@@ -244,7 +244,7 @@ class Op(ABC):
     def _fingerprint(self, call: Call) -> str:
         """It reaches the shard's collectives, which only meet if it is the same in every process."""
         fields = vars(call) | {"target": call.target.architectures}  # The tables are known by their files.
-        return hashlib.sha256(repr((importlib.metadata.version("jaxattn"), self.name, fields)).encode()).hexdigest()
+        return hashlib.sha256(repr((VERSION, self.name, fields)).encode()).hexdigest()
 
 
 def _instance(kind: type[Op]) -> Op:

@@ -23,6 +23,7 @@ from jaxattn.tools.tuning.jobs import Job, jobs_of, recorded
 from jaxattn.tools.tuning.outcomes import Outcome, Report
 from jaxattn.tools.tuning.process import Worker
 from jaxattn.tools.tuning.trials import Station, Trial
+from jaxattn.version import VERSION
 
 CANDIDATES = 12
 TIMEOUT = 120.0
@@ -198,8 +199,8 @@ def _gpus(arch: Architecture) -> list[int | None]:
 def describe_setup() -> dict[str, str]:
     device = jax.local_devices()[0]
     setup = {"card": device.device_kind, "platform": " ".join(device.client.platform_version.split())}
-    # A checkout that is not installed has no version.
-    for name in ("jaxattn", "jax", "jaxlib", "triton", "jax-triton", "nvidia-cublas"):
+    setup["jaxattn"] = VERSION
+    for name in ("jax", "jaxlib", "triton", "jax-triton", "nvidia-cublas"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             setup[name] = metadata.version(name)
     # Paths say nothing of speed, and tables get shared.
