@@ -1,4 +1,4 @@
-"""Runs a launch on the CPU under Triton's interpreter. No other module talks to that interpreter.
+"""Runs a launch on the CPU under Triton's interpreter. Only this and `interpreter_memory` talk to that interpreter.
 
 As it ships, the interpreter does bf16 arithmetic on raw bits, truncates where GPUs round, cannot call one kernel from
 another unless TRITON_INTERPRET is set for the whole process, and checks no bounds. The repairs last for one launch.
