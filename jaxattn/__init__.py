@@ -9,7 +9,7 @@ from jaxattn.configs.gemm.portable import PortableGemm
 from jaxattn.configs.pages import WritePagesConfig
 from jaxattn.configs.quantize import QuantizeConfig
 from jaxattn.configs.rope import RopeConfig
-from jaxattn.lowering.quantized import Quantized, fp8_dtype
+from jaxattn.lowering.quantize.operands import Quantized, fp8_dtype
 from jaxattn.ops.attention.core import ATTENTION_CHECKPOINT_NAMES
 from jaxattn.ops.attention.dense import flash_attention
 from jaxattn.ops.attention.drop_in import dot_product_attention

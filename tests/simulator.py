@@ -20,8 +20,9 @@ from triton.experimental.gluon import GluonJITFunction
 
 from jaxattn.configs.architectures import architecture
 from jaxattn.kernels.attention.hopper.lazy_softmax import LARGEST_SUM
-from jaxattn.lowering import interpreter, primitive, target
-from jaxattn.lowering.launch import TRITON_TYPES, Descriptor
+from jaxattn.lowering import primitive
+from jaxattn.lowering.runtime import interpreter, target
+from jaxattn.lowering.runtime.records import TRITON_TYPES, Descriptor
 
 NUMPY_TYPES = {name: dtype for dtype, name in TRITON_TYPES.items()} | {"int32": np.int32, "int64": np.int64}
 ROLE = threading.local()

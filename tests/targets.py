@@ -3,7 +3,7 @@
 import pytest
 
 from jaxattn.configs.architectures import ARCHITECTURES
-from jaxattn.lowering import target
+from jaxattn.lowering.runtime import target
 
 
 def on(*names):

@@ -14,8 +14,9 @@ import triton
 import triton.language as tl
 
 from jaxattn.configs.architectures import architecture
-from jaxattn.lowering import gpu, interpreter, target
-from jaxattn.lowering.launch import Bytes, Output, Stride, Updated, launch, launches_in
+from jaxattn.lowering.runtime import compiler, gpu, interpreter, target
+from jaxattn.lowering.runtime.launch import launch, launches_in
+from jaxattn.lowering.runtime.records import Bytes, Output, Stride, Updated
 
 
 class Line(NamedTuple):
@@ -126,7 +127,7 @@ def test_interpreter_shows_unwritten_outputs():
 
 @pytest.mark.parametrize(("shift", "vectorised"), [(Stride(16), True), (Stride(3), False), (16, False)])
 def test_only_strides_get_an_alignment_hint_even_after_a_constexpr(shift, vectorised):
-    ptx = gpu.compile_launch(recorded(shift=shift, arch=architecture("sm80"))).asm["ptx"]
+    ptx = compiler.compile_launch(recorded(shift=shift, arch=architecture("sm80"))).asm["ptx"]
     assert ("ld.global.b32" not in ptx) == vectorised
 
 
@@ -147,7 +148,7 @@ def test_rocm_launcher_starts_as_many_threads_as_the_binary_expects(name, warps,
         (
             {"arch": replace(architecture("gfx1100"), wave_size=64)},
             RuntimeError,
-            "128 threads in waves of 32.*with 256",
+            "compiled for waves of 32, and gfx1100 has 64",
         ),
         ({"arch": architecture("gfx1100"), "warps": 1}, ValueError, "at least 2 warps"),
         ({"arch": architecture("gfx942"), "programs": 2**24}, ValueError, "a grid on ROCm holds 16777215"),
@@ -162,13 +163,13 @@ def test_a_launch_that_does_not_match_its_code_object_is_refused(options, error,
 def test_only_arrays_under_2_gib_get_buffer_loads(size, buffers):
     x = jax.ShapeDtypeStruct((size,), jnp.float32)
     [record] = launches_in(jax.make_jaxpr(lambda x: apply(x, shift=Stride(0), arch=architecture("gfx942")))(x).jaxpr)
-    code = gpu.compile_launch(record).asm["amdgcn"]
+    code = compiler.compile_launch(record).asm["amdgcn"]
     assert (code.count("buffer_load"), code.count("global_load")) == (buffers, 2 - buffers)
 
 
 def test_jax_triton_is_left_as_it_is_and_the_cache_folder_survives(tmp_path):
     script = """
-import os, jaxattn.lowering.gpu, jax_triton.triton_lib as lib
+import os, jaxattn.lowering.runtime.gpu, jax_triton.triton_lib as lib
 assert os.environ["TRITON_CACHE_DIR"]
 members = [*vars(lib).values(), *vars(lib.TritonFunction).values()]
 assert not [m for m in members if "jaxattn" in str(getattr(m, "__module__", ""))]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.quantize import MAX_BLOCK
-from jaxattn.configs.selection import Choice, Config, Registry
+from jaxattn.configs.selection import Choice, Config
 from jaxattn.configs.tiles import cdiv, over_registers, power_of_two, powers_of_two, warp_counts
 
 
@@ -44,6 +44,3 @@ def rule(problem: WriteProblem, arch: Architecture) -> Choice:
     config = WritePagesConfig(max(1, 4 * arch.wave_size * per_thread // problem.row_elements), 4)
     limit = config.broken_limit(problem, arch)
     return Choice(None, limit) if limit else Choice(config, f"{per_thread} elements a thread")
-
-
-REGISTRY = Registry(portable=rule, own={})

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from jaxattn.configs.architectures import Architecture
-from jaxattn.configs.selection import Choice, Config, Registry
+from jaxattn.configs.selection import Choice, Config
 from jaxattn.configs.tiles import over_registers, power_of_two, powers_of_two, warp_counts
 
 MAX_BLOCK = 32768
@@ -55,6 +55,3 @@ def rule(problem: QuantizeProblem, arch: Architecture) -> Choice:
     warps = max(4, elements // (64 * arch.wave_size))
     reason = "whole blocks fit a program: one pass" if problem.block else "the scales come first, then the values"
     return Choice(QuantizeConfig(elements, warps), reason)
-
-
-REGISTRY = Registry(portable=rule, own={})

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jaxattn.configs.architectures import Architecture
-from jaxattn.configs.selection import Choice, Config, Registry, over_shared_memory
+from jaxattn.configs.selection import Choice, Config, over_shared_memory
 from jaxattn.configs.tiles import cdiv, over_registers, power_of_two, powers_of_two, snug, warp_counts
 
 MAX_HEAD_DIM = 4096
@@ -131,6 +131,3 @@ def rule(problem: RopeProblem, arch: Architecture) -> Choice:
     if per_thread == 16 and problem.layout.interleaved and problem.heads[0] >= 2 * steps * rows:
         return Choice(RopeConfig(rows, 2 * steps, warps), "many heads share angles that are loaded one by one")
     return Choice(RopeConfig(rows, steps, warps), "several 16-byte loads in flight for each thread")
-
-
-REGISTRY = Registry(portable=rule, own={})

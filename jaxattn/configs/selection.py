@@ -1,8 +1,8 @@
 """Chooses a config for a problem on an architecture. A rule is a pure function of those two records."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Literal
 
 from jaxattn.configs.architectures import KIB, Architecture
@@ -47,17 +47,31 @@ class Choice:
     """None stands for plain JAX."""
     reason: str
     source: Literal["tuned", "rule", "forced"] = "rule"
+    unsupported: bool = False
+    """Whether plain JAX runs only because no kernel can."""
 
 
 type Rule = Callable[[Any, Architecture], Choice]
 
 
 @dataclass(frozen=True)
-class Registry:
-    """One op's rules. `portable` serves every architecture that has no rule of its `own`."""
+class Family:
+    """A kernel family: all that dispatch, the tuner and lowering know of it."""
 
-    portable: Rule
-    own: dict[str, Rule]
+    config: type[Config]
+    rule: Rule
+    """It may decline a problem with a `Choice` of no config, whose reason `explain` shows."""
+    launches: str
+    """The module that turns a config into launches. It needs Triton, so it is imported when it is first used."""
+    eligible: Callable[[Any, Architecture], bool] = lambda problem, arch: True
+    """Whether to ask its rule at all."""
+
+
+@dataclass(frozen=True)
+class Registry:
+    """One op's kernel families, the fastest first. The last is portable, and eligible everywhere."""
+
+    families: Sequence[Family]
     prefer_plain: Callable[[Any, Architecture], str | None] | None = None
     """Why plain JAX is likely to beat the rule's kernel, if it is."""
     candidates: Callable[[Any, Architecture], Sequence[Config]] | None = None
@@ -65,19 +79,39 @@ class Registry:
     bucketed: str | None = None
     """A field of the problem whose tuned values also serve the values near them."""
 
+    def family(self, config: Config) -> Family:
+        return next(family for family in self.families if isinstance(config, family.config))
+
+    @property
+    def configs(self) -> tuple[type[Config], ...]:
+        return tuple(family.config for family in self.families)
+
     def select(
         self, problem: Any, arch: Architecture, forced: Config | None = None, *, portable_only: bool = False
     ) -> Choice:
-        if forced is None:
-            return (self.portable if portable_only else self.own.get(arch.name, self.portable))(problem, arch)
-        limit = forced.broken_limit(problem, arch)
-        if portable_only and not forced.portable:
-            limit = limit or "only the portable kernels run under the interpreter"
-        if limit:
-            raise ValueError(f"config: {forced} cannot run this call: {limit}")
-        return Choice(forced, "the caller's config", "forced")
+        if forced is not None:
+            limit = forced.broken_limit(problem, arch)
+            if portable_only and not forced.portable:
+                limit = limit or 'only the portable kernels run under the interpreter or implementation="portable"'
+            if limit:
+                raise ValueError(f"config: {forced} cannot run this call: {limit}")
+            return Choice(forced, "the caller's config", "forced")
+        declined: list[str] = []
+        for choice in self._choices(problem, arch, portable_only):
+            if choice.config:
+                return replace(choice, reason="; ".join([*declined, choice.reason]))
+            declined.append(choice.reason)
+        return Choice(None, declined[-1], unsupported=True)
 
     def rule_configs(self, problem: Any, arch: Architecture) -> list[Config]:
-        """One config for each kernel that can run the problem, the architecture's own first."""
-        choices = (self.select(problem, arch, portable_only=portable) for portable in (False, True))
-        return list(dict.fromkeys(choice.config for choice in choices if choice.config))
+        """One config for each family that can run the problem, the fastest first."""
+        return [choice.config for choice in self._choices(problem, arch, False) if choice.config]
+
+    def _choices(self, problem: Any, arch: Architecture, portable_only: bool) -> Iterator[Choice]:
+        for family in self.families:
+            if (family.config.portable or not portable_only) and family.eligible(problem, arch):
+                yield family.rule(problem, arch)
+
+
+def on_sm90(problem: Any, arch: Architecture) -> bool:
+    return arch.name == "sm90"

@@ -9,7 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxattn.configs.tiles import cdiv
-from jaxattn.lowering.quantized import FP8_DTYPES, Quantized
+from jaxattn.lowering.quantize.operands import FP8_DTYPES, Quantized
 from jaxattn.ops.arguments import KERNEL_DTYPES, Implementation, one_of
 from jaxattn.ops.attention.options import clamp, integers
 from jaxattn.ops.attention.paged import paged_attention

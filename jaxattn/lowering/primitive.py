@@ -6,10 +6,12 @@ operand has the full size, or size 1 if every example shares it. `vmap` adds one
 
 import functools
 import hashlib
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from types import ModuleType
 from typing import Any, ClassVar, NoReturn
 
 import jax
@@ -20,10 +22,13 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.selection import Choice, Config, Registry
-from jaxattn.lowering import partition, target
-from jaxattn.lowering.division import Axes, Division, Signature
-from jaxattn.lowering.host import Host
-from jaxattn.lowering.launch import Launch, launches_in
+from jaxattn.lowering.runtime import target
+from jaxattn.lowering.runtime.host import Host
+from jaxattn.lowering.runtime.imports import late
+from jaxattn.lowering.runtime.launch import launches_in
+from jaxattn.lowering.runtime.records import Launch
+from jaxattn.lowering.sharding import partition
+from jaxattn.lowering.sharding.division import Axes, Division, Signature
 from jaxattn.version import VERSION
 
 OPS: dict[Primitive, "Op"] = {}
@@ -39,7 +44,8 @@ class Call:
     structure: Any
     options: Any
     batch_rank: int
-    kernels_only: bool
+    implementation: str | None
+    """None, "triton" or "portable"."""
     config: Config | None
     target: target.Target
     mapped_rank: int = 0
@@ -47,6 +53,10 @@ class Call:
 
     def __repr__(self) -> str:
         return repr(self.options)
+
+    @property
+    def kernels_only(self) -> bool:
+        return self.implementation is not None or self.config is not None
 
     def batch(self, operands: Any) -> tuple[int, ...]:
         return np.broadcast_shapes(*(x.shape[: self.batch_rank] for x in jax.tree.leaves(operands)))
@@ -77,7 +87,10 @@ class Op(ABC):
 
     @abstractmethod
     def kernels(self, operands: Any, call: Call, config: Any, arch: Architecture) -> Any:
-        """The results, from `launch` and whatever JAX code goes around it."""
+        """The results, from `self.launches(config)` and whatever JAX code goes around those."""
+
+    def launches(self, config: Config) -> ModuleType:
+        return late(self.registry.family(config).launches)
 
     def axes(self, operands: Any, call: Call) -> tuple[Any, Any]:
         """What devices may divide: `Axes` for the operands and for the results. Batch axes they always may."""
@@ -104,10 +117,11 @@ class Op(ABC):
         return _instance, (type(self),)
 
     def __call__(
-        self, operands: Any, options: Hashable, *, batch_rank: int, kernels_only: bool, config: Config | None
+        self, operands: Any, options: Hashable, *, batch_rank: int, implementation: str | None, config: Config | None
     ) -> Any:
         structure = jax.tree.structure(operands)
-        call = Call(structure, options, batch_rank, kernels_only or config is not None, config, target.current())
+        call = Call(structure, options, batch_rank, implementation, config, target.current())
+        self._refuse_symbolic(jax.tree.leaves(operands))
         if call.kernels_only:
             # Now, so that a bad config fails at the caller's line and not inside the compiler.
             self.choose(operands, call, call.target.likeliest)
@@ -126,7 +140,7 @@ class Op(ABC):
         mesh = partition.mesh_of(avals)
         if not mesh.explicit_axes:
             return function(operands)
-        call = Call(jax.tree.structure(operands), options, batch_rank, False, None, target.Target(()))
+        call = Call(jax.tree.structure(operands), options, batch_rank, None, None, target.Target(()))
         shardings = partition.by_types(self._signature(avals, call), avals).shardings()[1]
         results = self._like_results(shardings, operands, call)
         function = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=results)
@@ -139,12 +153,13 @@ class Op(ABC):
         if any(x.size == 0 for x in jax.tree.leaves(operands)):
             return Choice(None, "an operand is empty")
         problem, no_gpu = self.problem(operands, call), interpreted or arch.platform == "cpu"
+        portable_only = interpreted or call.implementation == "portable"
         if call.config is None:
             for choice in call.target.tables.choices(self.name, self.registry, problem, arch):
                 if choice.config is None:
                     usable = not call.kernels_only
                 else:
-                    usable = (call.kernels_only and choice.config.portable) or not no_gpu
+                    usable = call.kernels_only and choice.config.portable if no_gpu or portable_only else True
                 if usable:
                     return choice
         if not call.kernels_only:
@@ -152,9 +167,9 @@ class Op(ABC):
                 return Choice(None, "there is no GPU")
             if self.registry.prefer_plain and (reason := self.registry.prefer_plain(problem, arch)):
                 return Choice(None, reason)
-        choice = self.registry.select(problem, arch, call.config, portable_only=interpreted)
+        choice = self.registry.select(problem, arch, call.config, portable_only=portable_only)
         if choice.config is None and call.kernels_only:
-            raise ValueError(f'implementation="triton" cannot run this call: {choice.reason}')
+            raise ValueError(f'implementation="{call.implementation}" cannot run this call: {choice.reason}')
         return choice
 
     def plan(self, avals: Sequence[Any], call: Call) -> tuple[Choice, tuple[int, ...], list[Launch]]:
@@ -198,6 +213,7 @@ class Op(ABC):
         return jax.tree.leaves(self.on_shard(call.structure.unflatten(division.select(arrays)), call, division, summed))
 
     def _abstract_eval(self, *avals: Any, call: Call) -> list[Any]:
+        self._refuse_symbolic(avals)
         results = jax.tree.leaves(self.results(call.structure.unflatten(avals), call))
         shardings = partition.by_types(self._signature(avals, call), avals).shardings()[1]
         # Results vary over the same `shard_map` axes as the operands, which `vary_together` has made to agree.
@@ -218,6 +234,13 @@ class Op(ABC):
         results = self.primitive.bind(*arrays, call=wider)
         return results, [0] * len(results)
 
+    def _refuse_symbolic(self, arrays: Sequence[Any]) -> None:
+        for shape in (x.shape for x in arrays if any(map(jax.export.is_symbolic_dim, x.shape))):
+            raise ValueError(
+                f"{self.name} chooses its kernels by shape, so it cannot take the symbolic shape {shape}; "
+                'export it for each shape, or with implementation="xla"'
+            )
+
     def _refuse_derivative(self, *_: Any, call: Call) -> NoReturn:
         raise TypeError(f'the {self.name} kernels have no second-order derivative; use implementation="xla"')
 
@@ -225,6 +248,8 @@ class Op(ABC):
         def local(operands: Any, call: Call) -> Any:
             arch = call.target.likeliest if platform == "cpu" else call.target.on(platform)
             choice = self.choose(operands, call, arch, interpreted=platform == "cpu")
+            if choice.unsupported:
+                _warn_of_no_kernel(self.name, choice.reason)
             return self._like_results(self.run(operands, call, choice, arch), operands, call)
 
         if partition.is_local(ctx):
@@ -245,6 +270,11 @@ class Op(ABC):
         """It reaches the shard's collectives, which only meet if it is the same in every process."""
         fields = vars(call) | {"target": call.target.architectures}  # The tables are known by their files.
         return hashlib.sha256(repr((VERSION, self.name, fields)).encode()).hexdigest()
+
+
+@functools.cache
+def _warn_of_no_kernel(op: str, reason: str) -> None:
+    warnings.warn(f'{op} runs as plain JAX: {reason}. Pass implementation="xla" to silence this', stacklevel=1)
 
 
 def _instance(kind: type[Op]) -> Op:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxattn.configs.selection import Config
 
-type Implementation = Literal["triton", "xla"] | None
+type Implementation = Literal["triton", "portable", "xla"] | None
 
 KERNEL_DTYPES = (jnp.float16, jnp.bfloat16, jnp.float32)
 
@@ -76,8 +76,8 @@ def one_of(name: str, value: Any, allowed: Sequence[np.dtype]) -> np.dtype:
 
 
 def check_implementation(implementation: Any, config: Any) -> None:
-    if implementation not in (None, "triton", "xla"):
-        raise ValueError(f'implementation must be None, "triton" or "xla", got {implementation!r}')
+    if implementation not in (None, "triton", "portable", "xla"):
+        raise ValueError(f'implementation must be None, "triton", "portable" or "xla", got {implementation!r}')
     if implementation == "xla" and config is not None:
         raise ValueError('config chooses a kernel, so it cannot go with implementation="xla"')
 

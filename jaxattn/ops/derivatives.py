@@ -8,7 +8,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxattn.lowering.quantized import Quantized
+from jaxattn.lowering.quantize.operands import Quantized
 
 
 def _refuse_forward_mode(*_: Any) -> NoReturn:

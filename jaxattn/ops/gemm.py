@@ -14,7 +14,7 @@ from jaxattn.lowering.gemm import plain
 from jaxattn.lowering.gemm.plain import Operands, Options
 from jaxattn.lowering.gemm.primitive import gemm_op
 from jaxattn.lowering.primitive import vary_together
-from jaxattn.lowering.quantized import Quantized
+from jaxattn.lowering.quantize.operands import Quantized
 from jaxattn.ops import arguments
 
 type Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "swiglu"]
@@ -67,7 +67,7 @@ def gemm(
     batch_rank = operands.a.ndim - 2
     if implementation == "xla":
         return gemm_op.unbound(functools.partial(plain.gemm, options=options), operands, options, batch_rank=batch_rank)
-    return gemm_op(operands, options, batch_rank=batch_rank, kernels_only=implementation == "triton", config=config)
+    return gemm_op(operands, options, batch_rank=batch_rank, implementation=implementation, config=config)
 
 
 def _operands(a: Any, b: Any, bias: Any, transpose_b: bool) -> Operands:

@@ -4,10 +4,10 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxattn.configs.pages import WritePagesConfig
+from jaxattn.lowering.pages.primitive import Operands, write, write_op
 from jaxattn.lowering.primitive import vary_together
-from jaxattn.lowering.quantized import Quantized
+from jaxattn.lowering.quantize.operands import Quantized
 from jaxattn.lowering.serving.operands import Cache
-from jaxattn.lowering.serving.write import Operands, write, write_op
 from jaxattn.ops import caches
 from jaxattn.ops.arguments import Implementation, check_config, check_implementation
 from jaxattn.ops.attention.options import places
@@ -51,8 +51,9 @@ def write_pages[Pages: (jax.Array, Quantized)](
     if implementation == "xla":
         rows, scales = write_op.unbound(lambda x: write(x, group), operands, group, batch_rank=0)
     else:
-        kernels_only = implementation == "triton"
-        rows, scales = write_op(vary_together(operands), group, batch_rank=0, kernels_only=kernels_only, config=config)
+        rows, scales = write_op(
+            vary_together(operands), group, batch_rank=0, implementation=implementation, config=config
+        )
     return Quantized(rows, scales if fixed is None else fixed, old.block) if isinstance(old, Quantized) else rows  # type: ignore[return-value]
 
 

@@ -8,10 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn.configs.quantize import QuantizeConfig
-from jaxattn.lowering import quantized
 from jaxattn.lowering.primitive import vary_together
-from jaxattn.lowering.quantize import Operands, quantize_op
-from jaxattn.lowering.quantized import E8M0, FP8_DTYPES, SCALE_DTYPES, Quantized, Scheme
+from jaxattn.lowering.quantize.operands import (
+    E8M0,
+    FP8_DTYPES,
+    SCALE_DTYPES,
+    Quantized,
+    Scheme,
+    check_scales_shape,
+    checked_block,
+    fp8_dtype,
+    scales_shape,
+)
+from jaxattn.lowering.quantize.primitive import Operands, quantize_op
 from jaxattn.ops import arguments
 from jaxattn.ops.derivatives import not_differentiable
 
@@ -42,13 +51,13 @@ def quantize(
     arguments.check_implementation(implementation, config)
     arguments.check_config(config, QuantizeConfig)
     [x] = arguments.float_operands(x=x)
-    block = quantized.checked_block(block)
-    quantized.scales_shape(x.shape, block)  # Checks the block's rank.
-    dtype = quantized.fp8_dtype() if dtype is None else arguments.one_of("dtype", dtype, FP8_DTYPES)
+    block = checked_block(block)
+    scales_shape(x.shape, block)  # Checks the block's rank.
+    dtype = fp8_dtype() if dtype is None else arguments.one_of("dtype", dtype, FP8_DTYPES)
     scale_dtype = arguments.one_of("scale_dtype", scale_dtype, SCALE_DTYPES)
     if scales is not None:
         scales = _given_scales(scales, scale_dtype)
-        quantized.check_scales_shape(scales.shape, x.shape, block)
+        check_scales_shape(scales.shape, x.shape, block)
         scale_dtype = scales.dtype
 
     scheme, sources = Scheme(block, dtype, scale_dtype), vary_together(Operands(x, scales))
@@ -57,8 +66,7 @@ def quantize(
     if implementation == "xla":
         result = quantize_op.unbound(lambda given: scheme.apply(*given), operands, scheme, batch_rank=batch_rank)
     else:
-        kernels_only = implementation == "triton"
-        result = quantize_op(operands, scheme, batch_rank=batch_rank, kernels_only=kernels_only, config=config)
+        result = quantize_op(operands, scheme, batch_rank=batch_rank, implementation=implementation, config=config)
     return not_differentiable(result, sources)
 
 

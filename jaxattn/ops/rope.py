@@ -11,11 +11,11 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxattn.configs.rope import RopeConfig
-from jaxattn.lowering import rope_plain
 from jaxattn.lowering.primitive import sum_to, vary_together
-from jaxattn.lowering.quantized import E8M0, FP8_DTYPES, SCALE_DTYPES, Quantized, Scheme
-from jaxattn.lowering.rope import backward_op, forward_op, refuse_table_derivatives, rotation_op
-from jaxattn.lowering.rope_plain import Angles, Operands, Options, Stream
+from jaxattn.lowering.quantize.operands import E8M0, FP8_DTYPES, SCALE_DTYPES, Quantized, Scheme
+from jaxattn.lowering.rope import plain
+from jaxattn.lowering.rope.plain import Angles, Operands, Options, Stream
+from jaxattn.lowering.rope.primitive import backward_op, forward_op, refuse_table_derivatives, rotation_op
 from jaxattn.ops import arguments
 from jaxattn.ops.derivatives import not_differentiable, reverse_only
 
@@ -55,7 +55,7 @@ def rope(
     options = _pairing(interleaved, rotate)
     if implementation == "xla":
         return _plain(operands, options)[0]
-    [y] = rotation_op(operands, options, batch_rank=x.ndim - 3, kernels_only=implementation == "triton", config=config)
+    [y] = rotation_op(operands, options, batch_rank=x.ndim - 3, implementation=implementation, config=config)
     return y
 
 
@@ -117,7 +117,7 @@ def qk_norm_rope_quant(
     if implementation == "xla":
         results = _plain(Operands(inputs, angles), options)
     else:
-        results = _fused(reverse_only(Operands(inputs, angles)), options, implementation == "triton", config)
+        results = _fused(reverse_only(Operands(inputs, angles)), options, implementation, config)
     q_out, k_out = (
         not_differentiable(jax.lax.stop_gradient(y), (stream, angles)) if isinstance(y, Quantized) else y
         for y, stream in zip(results, streams, strict=True)
@@ -126,17 +126,21 @@ def qk_norm_rope_quant(
 
 
 def _plain(operands: Operands, options: Options) -> list[Any]:
-    function = functools.partial(rope_plain.forward, options=options)
+    function = functools.partial(plain.forward, options=options)
     return forward_op.unbound(function, operands, options, batch_rank=operands.angles.cos.ndim - 2)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
-def _fused(operands: Operands, options: Options, kernels_only: bool, config: RopeConfig | None) -> list[Any]:
+def _fused(
+    operands: Operands, options: Options, implementation: arguments.Implementation, config: RopeConfig | None
+) -> list[Any]:
     batch_rank = operands.angles.cos.ndim - 2
-    return forward_op(operands, options, batch_rank=batch_rank, kernels_only=kernels_only, config=config)
+    return forward_op(operands, options, batch_rank=batch_rank, implementation=implementation, config=config)
 
 
-def _fused_forward(primals: Any, options: Options, kernels_only: bool, config: RopeConfig | None) -> Any:
+def _fused_forward(
+    primals: Any, options: Options, implementation: arguments.Implementation, config: RopeConfig | None
+) -> Any:
     refuse_table_derivatives(table.perturbed for table in primals.angles[:2])
     operands = custom_vjp_primal_tree_values(primals)
     # Which gradients are wanted, and their types, are static. So they travel as the residuals' structure.
@@ -147,11 +151,15 @@ def _fused_forward(primals: Any, options: Options, kernels_only: bool, config: R
         for i, ((x, weight, _), stream) in enumerate(zip(primals.streams, operands.streams, strict=True))
         if x.perturbed or (weight is not None and weight.perturbed)
     }
-    return _fused(operands, options, kernels_only, config), (saved, operands.angles)
+    return _fused(operands, options, implementation, config), (saved, operands.angles)
 
 
 def _fused_backward(
-    options: Options, kernels_only: bool, config: RopeConfig | None, residuals: Any, cotangents: list[Any]
+    options: Options,
+    implementation: arguments.Implementation,
+    config: RopeConfig | None,
+    residuals: Any,
+    cotangents: list[Any],
 ) -> tuple[Any]:
     saved, angles = residuals
     used = {key: stream for key, stream in saved.items() if not isinstance(cotangents[key[0]], SymbolicZero)}
@@ -161,7 +169,7 @@ def _fused_backward(
             Operands(tuple(stream._replace(cotangent=cotangents[i]) for (i, *_), stream in used.items()), angles),
             replace(options, schemes=(None,) * len(used), weight_gradients=tuple(wanted for _, wanted, _ in used)),
             batch_rank=angles.cos.ndim - 2,
-            kernels_only=kernels_only,
+            implementation=implementation,
             config=config,
         )
         for ((i, wanted, like), stream), (x, weight) in zip(used.items(), results, strict=True):

@@ -11,7 +11,7 @@ import numpy as np
 import typer
 from rich.console import Console
 
-from jaxattn.lowering import target
+from jaxattn.lowering.runtime import target
 from jaxattn.ops.attention.dense import flash_attention
 from jaxattn.tools.explain import explain
 

@@ -8,9 +8,10 @@ from typing import Any, Literal
 import jax
 
 from jaxattn.configs.selection import Config
-from jaxattn.lowering import target
-from jaxattn.lowering.launch import Launch, equations
 from jaxattn.lowering.primitive import OPS
+from jaxattn.lowering.runtime import target
+from jaxattn.lowering.runtime.launch import equations
+from jaxattn.lowering.runtime.records import Launch
 
 
 @dataclass(frozen=True)

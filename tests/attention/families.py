@@ -7,7 +7,8 @@ import jax
 import pytest
 
 from jaxattn.configs.architectures import architecture
-from jaxattn.lowering import primitive, target
+from jaxattn.lowering import primitive
+from jaxattn.lowering.runtime import target
 from tests import simulator
 
 ON_GPU = jax.default_backend() == "gpu"

@@ -7,7 +7,7 @@ import pytest
 
 import jaxattn
 from jaxattn.configs.architectures import ARCHITECTURES
-from jaxattn.lowering import gpu, target
+from jaxattn.lowering.runtime import compiler, target
 from tests.attention.cases import CASES, program
 from tests.attention.cases import case as make_case
 from tests.targets import lowered_for, on
@@ -65,5 +65,5 @@ def test_sm90_mmas_stay_asynchronous(dims):
     run, arguments = abstract(make_case(2, 4096, heads=(8, 2), dims=dims, causal=True))
     for record in jaxattn.explain(run, *arguments, arch="sm90"):
         if record.kernel.endswith("sm90"):
-            sass = gpu.compile_launch(record.launch).asm["sass"]
+            sass = compiler.compile_launch(record.launch).asm["sass"]
             assert 3 * len(re.findall("WARPGROUP.DEPBAR", sass)) < len(re.findall("HGMMA", sass)), record.kernel

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import strategies as st
 
 import jaxattn
-from jaxattn.configs import attention
 from jaxattn.configs.architectures import ARCHITECTURES, architecture
 from jaxattn.configs.attention.problem import AttentionProblem
-from jaxattn.lowering import target
+from jaxattn.lowering.attention import families
+from jaxattn.lowering.runtime import target
 
 
 def explain(batch=2, size=4096, heads=8, dim=128, dtype=jnp.bfloat16, arch="sm90", q_size=None, **options):
@@ -41,7 +41,7 @@ def problems(draw):
 @hypothesis.given(problems())
 def test_every_rule_gives_a_legal_config(problem):
     for arch in map(architecture, [*ARCHITECTURES, "sm75", "sm121", "gfx908", "gfx1151"]):
-        for registry in (attention.FORWARD, attention.BACKWARD):
+        for registry in (families.FORWARD, families.BACKWARD):
             config = registry.own.get(arch.name, registry.portable)(problem, arch).config
             if config is None:  # Plain JAX, where even the smallest tiles are too large.
                 assert arch.shared_memory <= 99 * 1024 and problem.itemsize == 4 and problem.widest > 128

@@ -5,18 +5,20 @@ import os
 import re
 import subprocess
 import sys
+import zlib
 from dataclasses import replace
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import triton
 from typer.testing import CliRunner
 
 import jaxattn
 from jaxattn.configs.architectures import ARCHITECTURES
-from jaxattn.lowering import binaries, code_objects, gpu, target
+from jaxattn.lowering.runtime import binaries, compiler, target
 from jaxattn.tools.cli import app
 from tests.targets import on
 
@@ -49,29 +51,85 @@ def precompile(arch, folder, *more):
     return CliRunner().invoke(app, ["precompile", "--arch", arch, str(folder), "--workers", "1", *more])
 
 
-@pytest.mark.lowering("rocm")
-def test_two_processes_make_the_same_program_and_each_launcher_finds_its_file(tmp_path):
-    """Each compiles for itself, then does as jaxlib's launcher does: it reads the file and deletes it."""
+def launch_on(arch):
+    return jaxattn.explain(product, X, X, arch=arch)[0].launch
+
+
+@pytest.mark.parametrize("arch", on("gfx942", "sm90"))
+def test_a_program_carries_its_binary_and_names_no_file(arch):
+    with target.assume(arch):
+        traced = jax.jit(lambda a, b: product(a, b)).trace(X, X)
+    module = traced.lower(lowering_platforms=(ARCHITECTURES[arch].platform,)).compiler_ir()
+    [call] = (op for op in module.body.operations[0].regions[0].blocks[0] if "mhlo.backend_config" in op.attributes)
+    proto, code = (
+        zlib.decompress(call.attributes["mhlo.backend_config"]["opaque"].value_bytes),
+        compiler.build(launch_on(arch)).code,
+    )
+    assert code.startswith(b"\x7fELF") and proto.endswith(code)
+    rest = proto.removesuffix(code)
+    assert digest(code).encode() in rest and b".version" not in rest and b".hsaco" not in rest
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "sm90"])
+def test_a_damaged_cache_is_compiled_again_to_the_same_binary(arch, tmp_path, monkeypatch):
+    """So processes with caches of their own make the same program, and can share JAX's."""
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    launch, hits = launch_on(arch), []
+    monkeypatch.setattr(triton.knobs.compilation, "listener", lambda cache_hit, **_: hits.append(cache_hit))
+    whole = compiler.build(launch)
+    assert compiler.build(launch) == whole
+    for pattern in ("gemm*.json", "*.cubin" if arch == "sm90" else "*.hsaco"):
+        [path] = tmp_path.rglob(pattern)
+        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+        assert compiler.build(launch) == whole
+    assert hits == [False, True, False, False]
+
+
+def test_a_cuda_12_install_gets_code_from_the_cuda_12_assembler(monkeypatch):
+    """Its driver would refuse any other."""
+    launch, keys = launch_on("sm90"), set()
+    for cuda_12, release in ((True, b"release 12."), (False, b"release 13.")):
+        monkeypatch.setattr(compiler, "_for_cuda_12", lambda arch, answer=cuda_12: answer)
+        assert release in compiler.build(launch).code
+        keys.add(compiler.key(launch))
+    assert len(keys) == 2
+
+
+def test_first_calls_from_eight_threads():
     script = """
-program = lowered("gfx942")
-[path] = code_objects._written
-print(digest(program.encode()), path, flush=True)
-input()
-print(digest(path.read_bytes()))
-path.unlink()
+import sys, threading, numpy as np, jaxattn
+from concurrent.futures import ThreadPoolExecutor
+x, together = np.ones((1, 16, 1, 64), np.float16), threading.Barrier(8)
+calls = [
+    lambda: len(jaxattn.explain(jaxattn.flash_attention, x, x, x, arch="sm90")),
+    lambda: jaxattn.flash_attention(x, x, x, implementation="triton").mean(),
+    lambda: jaxattn.gemm(x[0, :, 0], x[0, :, 0].T, implementation="triton").mean() / 64,
+    lambda: jaxattn.quantize(x, (None,), implementation="triton").dequantize().mean(),
+]
+assert "triton" not in sys.modules
+def first(call):
+    together.wait()
+    return float(call())
+np.testing.assert_allclose(list(ThreadPoolExecutor(8).map(first, calls * 2)), 1, rtol=1e-6)
 """
-    both = [start(script, TRITON_CACHE_DIR=str(tmp_path / name), TMPDIR=str(tmp_path)) for name in "ab"]
-    first, second = (process.stdout.readline().split() for process in both)
-    contents = [process.communicate("\n")[0].strip() for process in both]
-    assert first == second and contents == [Path(first[1]).stem] * 2
-    assert [process.returncode for process in both] == [0, 0] and not list(tmp_path.glob("jaxattn-*"))
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_other_code_has_another_path_and_so_has_a_process_whose_descriptor_is_taken():
-    paths = [Path(code_objects.staged(code)) for code in (b"old", b"new")]
-    assert [path.read_bytes() for path in paths] == [b"old", b"new"]
-    again = code_objects._folder.__wrapped__()
-    assert again != paths[0].parent and list(again.iterdir()) == []
+@pytest.mark.gpu
+def test_an_exported_program_runs_in_a_process_with_no_triton(tmp_path):
+    x = jax.random.normal(jax.random.key(0), (1, 256, 2, 64), jnp.bfloat16)
+    attention = jax.jit(lambda x: jaxattn.flash_attention(x, x, x, causal=True).astype(jnp.float32))
+    checks = [jax.export.DisabledSafetyCheck.custom_call("triton_kernel_call_ffi")]
+    (tmp_path / "program").write_bytes(jax.export.export(attention, disabled_checks=checks)(x).serialize())
+    np.save(tmp_path / "expected", attention(x))
+    script = """
+import sys, jax, numpy as np
+sys.modules["triton"] = sys.modules["jaxattn"] = None
+x = jax.random.normal(jax.random.key(0), (1, 256, 2, 64), "bfloat16")
+got = jax.export.deserialize(bytearray(open("program", "rb").read())).call(x)
+np.testing.assert_array_equal(got, np.load("expected.npy"))
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
 @pytest.mark.parametrize("arch", on("gfx942", "sm90"))
@@ -100,10 +158,10 @@ def test_the_key_follows_source_options_target_and_toolchain(monkeypatch):
         replace(launch, options=tuple((dict(launch.options) | {"buffer_loads": False}).items())),
         replace(launch, arch=ARCHITECTURES["gfx950"]),
     ]
-    keys = [gpu.key(each) for each in (launch, *others)]
-    assert gpu.key(replace(launch, kernel=triton.jit(launch.kernel.fn), programs=7)) == keys[0]
+    keys = [compiler.key(each) for each in (launch, *others)]
+    assert compiler.key(replace(launch, kernel=triton.jit(launch.kernel.fn), programs=7)) == keys[0]
     monkeypatch.setattr("triton.runtime.cache.triton_key", lambda: "another build of Triton")
-    assert len({*keys, gpu.key(launch)}) == 5
+    assert len({*keys, compiler.key(launch)}) == 5
 
 
 @pytest.mark.lowering("rocm")

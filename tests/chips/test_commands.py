@@ -8,9 +8,9 @@ from dataclasses import replace
 import pytest
 from typer.testing import CliRunner
 
-from jaxattn.lowering import code_objects, target
 from jaxattn.lowering.attention.layout import Layout
 from jaxattn.lowering.primitive import OPS
+from jaxattn.lowering.runtime import code_objects, target
 from jaxattn.tools.bench import switches
 from jaxattn.tools.chips import survey
 from jaxattn.tools.cli import app

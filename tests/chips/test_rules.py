@@ -4,15 +4,16 @@ import warnings
 
 import pytest
 
-from jaxattn.configs import attention, gemm
 from jaxattn.configs.architectures import architecture
 from jaxattn.configs.attention.problem import AttentionProblem
 from jaxattn.configs.gemm.problem import GemmProblem
+from jaxattn.lowering.attention import families
+from jaxattn.lowering.gemm.primitive import REGISTRY
 
 
 def forward(batch, heads, size, dim=128, arch="gfx942", units=None, **fields):
     problem = AttentionProblem(batch, size, size, heads, heads, dim, dim, 2, **fields)
-    return attention.FORWARD.select(problem, architecture(arch, units)).config
+    return families.FORWARD.select(problem, architecture(arch, units)).config
 
 
 @pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950", "gfx1250", "gfx1100", "gfx1201"])
@@ -28,7 +29,7 @@ def test_the_same_shape_fills_a_smaller_card():
 
 @pytest.mark.parametrize(("units", "chiplets"), [(304, 8), (228, 6), (80, 4), (38, 1)])
 def test_chiplets_follow_the_units(units, chiplets):
-    product = gemm.REGISTRY.select(GemmProblem(4096, 4096, 4096, "bfloat16"), architecture("gfx942", units)).config
+    product = REGISTRY.select(GemmProblem(4096, 4096, 4096, "bfloat16"), architecture("gfx942", units)).config
     assert forward(8, 24, 4096, units=units).chiplets == product.chiplets == chiplets
 
 

@@ -18,7 +18,7 @@ from jaxattn import DecodeAttention, PortableAttention, PortableAttentionGrad, P
 from jaxattn.kernels.attention.decode import cache
 from jaxattn.kernels.attention.portable.rows import load_rows
 from jaxattn.kernels.gemm import portable as gemm_kernel
-from jaxattn.lowering import gpu, target
+from jaxattn.lowering.runtime import compiler, target
 from jaxattn.tools import bench
 from jaxattn.tools.bench import decode_cases
 from jaxattn.tools.chips import survey
@@ -64,7 +64,7 @@ def loads_operands(load):
 
 
 def faults(kernel):
-    compiled = gpu.compile_launch(kernel.launch())  # Raises unless it fits.
+    compiled = compiler.compile_launch(kernel.launch())  # Raises unless it fits.
     if kernel.arch.platform != "rocm":
         return
     used, problem = resources(compiled, kernel.arch), kernel.job.problem
@@ -140,7 +140,7 @@ def test_each_chips_own_fp8_is_converted_and_multiplied_in_hardware(arch):
         return jaxattn.gemm(x, x, transpose_b=True)
 
     records = jaxattn.explain(product, jax.ShapeDtypeStruct((64, 128), "bfloat16"), arch=arch)
-    convert, multiply = (gpu.compile_launch(record.launch).asm["amdgcn"] for record in records)
+    convert, multiply = (compiler.compile_launch(record.launch).asm["amdgcn"] for record in records)
     assert re.search(r"v_cvt_\w*pk\w*_fp8_f32", convert) or arch == "gfx1201"  # There Triton rounds in software.
     instructions = set(re.findall(r"v_(?:mfma|wmma)_\w+", multiply))
     assert instructions and all(re.search("fp8|f8f6f4", name) for name in instructions)

@@ -11,7 +11,7 @@ import pytest
 
 import jaxattn
 from jaxattn import HopperGemm, PortableGemm, gemm
-from jaxattn.lowering import target
+from jaxattn.lowering.runtime import target
 from tests import simulator
 from tests.accuracy import assert_accurate
 from tests.gemm import oracle

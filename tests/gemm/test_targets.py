@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from jaxattn import HopperGemm, PortableGemm, explain, gemm, quantize
 from jaxattn.configs.architectures import ARCHITECTURES, architecture
 from jaxattn.configs.candidates import candidates
-from jaxattn.configs.gemm import REGISTRY
 from jaxattn.configs.gemm.problem import GemmProblem
-from jaxattn.lowering import gpu
+from jaxattn.lowering.gemm.primitive import REGISTRY
+from jaxattn.lowering.runtime import compiler
 from tests.targets import lowered_for, on
 
 CHIPS = ("sm80", "sm90", "gfx90a", "gfx942", "gfx950", "gfx1250", "gfx1100", "gfx1201")
@@ -76,7 +76,7 @@ def test_kernels_compile_and_fit(arch, shape, options):
     function = functools.partial(gemm, transpose_b=True, implementation="triton", **options)
     records = explain(function, *operands(*shape), arch=arch)
     assert all(
-        gpu.compile_launch(record.launch).metadata.shared <= architecture(arch).shared_memory for record in records
+        compiler.compile_launch(record.launch).metadata.shared <= architecture(arch).shared_memory for record in records
     )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxattn import QuantizeConfig, Quantized, explain, fp8_dtype, quantize
-from jaxattn.lowering import target
+from jaxattn.lowering.runtime import target
 from tests.rope import oracle
 from tests.rope.oracle import E4M3, E8M0, FNUZ, f64
 

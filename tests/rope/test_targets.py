@@ -16,7 +16,7 @@ from jaxattn import explain, qk_norm_rope_quant, quantize
 from jaxattn.configs import quantize as quantize_configs
 from jaxattn.configs import rope as rope_configs
 from jaxattn.configs.architectures import ARCHITECTURES
-from jaxattn.lowering import gpu, target
+from jaxattn.lowering.runtime import compiler, target
 from jaxattn.tools.bench import rope as bench
 from jaxattn.tools.cli import app
 from tests.rope.oracle import E4M3, E8M0, FNUZ
@@ -91,7 +91,7 @@ def test_every_kernel_compiles_without_spills(arch):
         "quantize_scaled",
     }
     for record in records:
-        code = gpu.compile_launch(record.launch).asm
+        code = compiler.compile_launch(record.launch).asm
         assert code["cubin"] if arch.startswith("sm") else ".vgpr_spill_count: 0" in code["amdgcn"]
 
 
@@ -112,7 +112,7 @@ def test_stores_are_wide_and_tiles_stay_in_registers(name, wide):
     small = *[shaped(model.dim)] * 2, *[shaped(8192, model.rotary // 2, dtype=jnp.float32)] * 2
     inputs = *(shaped(*shape) for shape in case.shapes), *small, shaped(8192, dtype=jnp.int32)
     [record] = explain(case.function, *inputs, arch="sm90")
-    compiled = gpu.compile_launch(record.launch)
+    compiled = compiler.compile_launch(record.launch)
     stores = re.findall(r"st\.global(\S+)", compiled.asm["ptx"])
     steps = [tiling.steps for tiling in record.launch.arguments[-3:-1]]
     scale_stores = sum(count for count, operand in zip(steps, "qk", strict=True) if operand in model.fp8)

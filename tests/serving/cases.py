@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxattn
-from jaxattn.lowering import target
+from jaxattn.lowering.runtime import target
 from tests.accuracy import assert_accurate
 from tests.attention import oracle
 

@@ -76,7 +76,7 @@ def test_decode_by_the_rule(decoding):
 def test_the_work_follows_the_keys_in_use(how, monkeypatch):
     if jax.default_backend() != "cpu":
         pytest.skip("counts the interpreter's products")
-    from jaxattn.lowering import interpreter
+    from jaxattn.lowering.runtime import interpreter
 
     products, matmul = [], np.matmul
     monkeypatch.setattr(interpreter.np, "matmul", lambda *x: products.append(1) or matmul(*x))

@@ -9,7 +9,7 @@ import pytest
 
 import jaxattn
 from jaxattn.configs.architectures import ARCHITECTURES
-from jaxattn.lowering import gpu, target
+from jaxattn.lowering.runtime import compiler, target
 from jaxattn.tools.bench import decode_cases
 from jaxattn.tools.bench.attention_cases import all_cases
 from tests.serving.cases import E8M0, FNUZ
@@ -58,7 +58,7 @@ def launch_of(name, way, arch, **how):
 )
 def test_sm90_fetches_blocks_ahead_in_16_byte_loads(name, way, loads):
     """Small changes make Triton lose track of alignment or give up pipelining, and nothing else shows it."""
-    compiled = gpu.compile_launch(launch_of(name, way, "sm90"))
+    compiled = compiler.compile_launch(launch_of(name, way, "sm90"))
     sass = compiled.asm["sass"]
     assert sass.count("LDGSTS.E.BYPASS.128") >= 3 * loads  # Two blocks or more before the loop, and one in it
     assert not re.search(r"\b(LDL|STL)\b", sass)
@@ -67,17 +67,18 @@ def test_sm90_fetches_blocks_ahead_in_16_byte_loads(name, way, loads):
 @pytest.mark.lowering("cuda")
 def test_sm90_reads_narrow_fp8_rows_in_whole_lines_and_widens_them_cheaply():
     narrow, wide = (launch_of(name, "fp8_page16", "sm90") for name in ("gpt-oss", "batch"))
-    code = gpu.ptx(gpu.build(narrow), narrow)
+    code = compiler.compile_launch(narrow).asm["ptx"]
     assert code.count("cp.async.cg.shared.global.L2::128B") == code.count("cp.async.cg") > 0
-    assert "L2::128B" not in gpu.ptx(gpu.build(wide), wide)
-    sass = gpu.compile_launch(narrow).asm["sass"]
+    assert "L2::128B" not in compiler.compile_launch(wide).asm["ptx"]
+    sass = compiler.compile_launch(narrow).asm["sass"]
+    assert "LTC128B" in sass
     assert sass.count("LOP3") < 3 * sass.count("E4M3.UNPACK")
 
 
 @pytest.mark.lowering("cuda")
 @pytest.mark.parametrize(("config", "loads"), [(None, 2 * 36), (jaxattn.DecodeAttention(64, 32, 8, 4), 3 * 9)])
 def test_sm90_latent_mmas_stay_asynchronous(config, loads):
-    sass = gpu.compile_launch(launch_of("mla", "ours", "sm90", config=config)).asm["sass"]
+    sass = compiler.compile_launch(launch_of("mla", "ours", "sm90", config=config)).asm["sass"]
     assert sass.count("LDGSTS.E.BYPASS.128") >= loads
     assert 36 < sass.count("HGMMA") <= 44 and sass.count("WARPGROUP.DEPBAR") < 8  # q·k takes 36, and is done once.
 
@@ -85,9 +86,9 @@ def test_sm90_latent_mmas_stay_asynchronous(config, loads):
 @pytest.mark.parametrize("arch", on("sm90", "gfx942"))
 def test_fp8_prefill_multiplies_in_fp8(arch):
     text, instruction = {"sm90": ("sass", "QGMMA"), "gfx942": ("amdgcn", "_fp8_fp8")}[arch]
-    assert instruction in gpu.compile_launch(launch_of("b1-h32-s4096-d128", "fp8", arch)).asm[text]
+    assert instruction in compiler.compile_launch(launch_of("b1-h32-s4096-d128", "fp8", arch)).asm[text]
 
 
 @pytest.mark.parametrize("arch", on("sm86", "gfx1100"))
 def test_latent_attention_fits_the_smallest_chips(arch):
-    assert gpu.compile_launch(launch_of("mla", "ours", arch)).metadata.shared <= ARCHITECTURES[arch].shared_memory
+    assert compiler.compile_launch(launch_of("mla", "ours", arch)).metadata.shared <= ARCHITECTURES[arch].shared_memory

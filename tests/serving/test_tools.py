@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 import jaxattn
 from jaxattn.configs import table_file, tables
 from jaxattn.configs.architectures import architecture
-from jaxattn.configs.attention import FORWARD
 from jaxattn.configs.attention.problem import AttentionProblem
+from jaxattn.lowering.attention.families import FORWARD
 from jaxattn.tools.bench import decode, decode_cases
 from jaxattn.tools.bench.attention_cases import all_cases
 from jaxattn.tools.cli import app

@@ -9,7 +9,7 @@ import pytest
 from jax import P
 
 import jaxattn
-from jaxattn.lowering import interpreter
+from jaxattn.lowering.runtime import interpreter
 from tests.sharding.meshes import RANDOM, Case, mesh, normal, put
 
 HEADS, ALL_HEADS = P("x", None, "y"), P(None, None, "y")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from jaxattn.configs.selection import Choice, Config, Registry
+from jaxattn.configs.selection import Choice, Config, Family, Registry
 from jaxattn.lowering.primitive import Op
 
 
@@ -42,8 +42,7 @@ class Double(Op):
     name = "double"
     any_values = True
     registry = Registry(
-        lambda problem, arch: Choice(Behaviour(problem.behaviours[0]), "the first"),
-        own={},
+        [Family(Behaviour, lambda problem, arch: Choice(Behaviour(problem.behaviours[0]), "the first"), __name__)],
         candidates=lambda problem, arch: [Behaviour(name) for name in problem.behaviours],
     )
 
@@ -70,4 +69,4 @@ _double = Double()
 
 
 def double(*behaviours, size=8):
-    return _double(jax.numpy.ones(size), behaviours, batch_rank=0, kernels_only=True, config=None)
+    return _double(jax.numpy.ones(size), behaviours, batch_rank=0, implementation="triton", config=None)

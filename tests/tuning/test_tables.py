@@ -10,9 +10,9 @@ import pytest
 from jaxattn import HopperGemm, PortableGemm, explain, gemm
 from jaxattn.configs import table_file, tables
 from jaxattn.configs.architectures import architecture
-from jaxattn.configs.gemm import REGISTRY
 from jaxattn.configs.gemm.problem import GemmProblem
-from jaxattn.lowering import target
+from jaxattn.lowering.gemm.primitive import REGISTRY
+from jaxattn.lowering.runtime import target
 
 SETUP = {"card": "a card"}
 CHIP = architecture("gfx942")

@@ -15,7 +15,7 @@ import pytest
 from typer.testing import CliRunner
 
 import jaxattn
-from jaxattn.lowering import target
+from jaxattn.lowering.runtime import target
 from jaxattn.tools.bench import cold
 from jaxattn.tools.bench import gemm as bench
 from jaxattn.tools.cli import app

@@ -10,6 +10,8 @@ from jaxattn.configs.selection import Choice, Config, over_shared_memory
 from jaxattn.configs.tiles import amd_switches, cdiv, over_registers, power_of_two, warp_counts
 
 BLOCKS = (16, 32, 64, 128)
+FEW_QUERIES = 16
+MANY_KEYS = 256
 MAX_SHARES = 2**14
 MAX_STEPS = 2**30
 LEAST_SHARE = 2
@@ -74,7 +76,13 @@ def too_many_steps(problem: DecodeProblem, block_rows: int, block_k: int) -> str
     return f"it could take {steps} steps, and the most is {MAX_STEPS}" if steps > MAX_STEPS else None
 
 
-def rule(problem: DecodeProblem, arch: Architecture) -> Choice:
+def few_queries(problem: AttentionProblem, arch: Architecture) -> bool:
+    """Whether a dense call is better served by this kernel."""
+    return problem.q_size <= FEW_QUERIES and problem.kv_size >= MANY_KEYS
+
+
+def rule(problem: DecodeProblem | AttentionProblem, arch: Architecture) -> Choice:
+    problem = DecodeProblem.of(problem)
     if limit := problem.too_large():
         return Choice(None, limit)
     config = _fitted(_preferred(problem, arch), problem, arch)

@@ -142,10 +142,6 @@ def _improved[C: Config](config: C, problem: AttentionProblem, arch: Architectur
     return config
 
 
-def _fall_back(choice: Choice, why: str) -> Choice:
-    return replace(choice, reason=f"{why}; {choice.reason}") if choice.config else choice
-
-
 def _deal_at_run_time(tiles: int, problem: AttentionProblem, arch: Architecture) -> bool:
     # Up to two rounds, there and back again is the best order for work that is known.
     return problem.uneven and tiles > arch.units * (1 if problem.irregular else 2)
@@ -153,7 +149,7 @@ def _deal_at_run_time(tiles: int, problem: AttentionProblem, arch: Architecture)
 
 def forward_rule(problem: AttentionProblem, arch: Architecture) -> Choice:
     if why := _ineligible(problem, arch):
-        return _fall_back(portable.forward_rule(problem, arch), why)
+        return Choice(None, why)
     splits = problem.forward_splits(BLOCK_Q, arch)
     tiles = problem.query_tiles(BLOCK_Q) * splits
     lazy = not (problem.dropout or problem.bias_itemsize)  # With dropout it spills.
@@ -166,12 +162,13 @@ def forward_rule(problem: AttentionProblem, arch: Architecture) -> Choice:
         splits=splits,
     )
     config = _improved(config, problem, arch, {"block_k": 128}, {"staged_bias": True}, {"q_stages": 2})
-    return Choice(config, f"16-bit inputs on sm90; {tiles / arch.units:.3g} tiles a unit")
+    inputs = "q·k in FP8" if config.fp8_products(problem, arch) else "16-bit inputs"
+    return Choice(config, f"{inputs} on sm90; {tiles / arch.units:.3g} tiles a unit")
 
 
 def backward_rule(problem: AttentionProblem, arch: Architecture) -> Choice:
     if why := _ineligible(problem, arch):
-        return _fall_back(portable.backward_rule(problem, arch), why)
+        return Choice(None, why)
     config = HopperAttentionGrad(block_q=128 if problem.widest <= 64 else 64, fuse_dq=False)
     # Fusing saves two of seven products, but clears, sums and reads back an fp32 dQ.
     if problem.mean_keys > _LONG_WALK + BLOCK_Q:

@@ -36,9 +36,13 @@ class HopperLatentAttention(Config):
         )
 
 
+def eligible(problem: DecodeProblem, arch: Architecture) -> bool:
+    return arch.name == "sm90" and problem.latent
+
+
 def rule(problem: DecodeProblem, arch: Architecture) -> Choice:
     config = HopperLatentAttention()
-    if config.broken_limit(problem, arch):
-        return decode.rule(problem, arch)
+    if limit := config.broken_limit(problem, arch):
+        return Choice(None, f"not the sm90 latent kernel: {limit}")
     shares = decode.share_count(problem, config.block_rows, config.block_k, arch.units)
     return decode.choice(replace(config, shares=shares), problem, arch)

@@ -212,6 +212,8 @@ def forward_rule(problem: AttentionProblem, arch: Architecture) -> Choice:
     if arch.platform == "rocm":
         switches = amd.switches(problem.query_tiles(loop.own), problem.examples * problem.q_heads, problem, arch)
         config = PortableAttention(*loop, amd.forward_splits(loop, problem, arch), preferred.waves_per_eu, **switches)
+    if config.fp8_products(problem, arch):
+        reason = f"q·k in FP8; {reason}"
     load = problem.query_tiles(loop.own) * config.splits / arch.units
     return _choose(config, f"{reason}; {load:.3g} programs a unit", problem, arch)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.gemm import hopper, portable
 from jaxattn.configs.gemm.problem import GemmProblem
-from jaxattn.configs.selection import Choice, Config, Registry
+from jaxattn.configs.selection import Choice, Config
 
 type GemmConfig = portable.PortableGemm | hopper.HopperGemm
 
@@ -22,8 +22,8 @@ def portable_rule(problem: GemmProblem, arch: Architecture) -> Choice:
 
 
 def hopper_rule(problem: GemmProblem, arch: Architecture) -> Choice:
-    if hopper.ineligible(problem, arch):
-        return portable_rule(problem, arch)
+    if why := hopper.ineligible(problem, arch):
+        return Choice(None, why)
     return _choice(hopper.ranked(problem, arch)[0], problem, arch)
 
 
@@ -43,12 +43,3 @@ def candidates(problem: GemmProblem, arch: Architecture) -> Sequence[Config]:
     if problem.m <= 16:
         return [*own[:3], *others[:2], *own[3:], *others[2:]]
     return [*own[:6], *others[:1], *own[6:], *others[1:]]
-
-
-REGISTRY = Registry(
-    portable_rule,
-    own={"sm90": hopper_rule},
-    prefer_plain=prefer_plain,
-    candidates=candidates,
-    bucketed="m",
-)

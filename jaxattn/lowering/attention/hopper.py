@@ -20,7 +20,8 @@ from jaxattn.kernels.attention.records import Operand, Tiling
 from jaxattn.lowering.attention.layout import Layout
 from jaxattn.lowering.attention.operands import Residuals
 from jaxattn.lowering.attention.portable import statistics
-from jaxattn.lowering.launch import Descriptor, Output, Updated, launch
+from jaxattn.lowering.runtime.launch import launch
+from jaxattn.lowering.runtime.records import Descriptor, Output, Updated
 
 ROWS = matrices.ROWS.value
 

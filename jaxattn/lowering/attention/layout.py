@@ -22,8 +22,8 @@ from jaxattn.kernels.attention.records import (
 )
 from jaxattn.lowering.attention import visits
 from jaxattn.lowering.attention.operands import Operands, Options, setting
-from jaxattn.lowering.batch import example_table, flat, per_example
-from jaxattn.lowering.launch import Output, Stride
+from jaxattn.lowering.runtime.batch import example_table, flat, per_example
+from jaxattn.lowering.runtime.records import Output, Stride
 
 L2_BYTES = 24 * 2**20
 """For the operands of the heads that are worked on together."""

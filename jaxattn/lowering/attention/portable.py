@@ -19,8 +19,9 @@ from jaxattn.kernels.attention.records import Tiling
 from jaxattn.lowering.attention import visits
 from jaxattn.lowering.attention.layout import Layout
 from jaxattn.lowering.attention.operands import Residuals
-from jaxattn.lowering.batch import per_example
-from jaxattn.lowering.launch import Output, Stride, compiler_options, launch
+from jaxattn.lowering.runtime.batch import per_example
+from jaxattn.lowering.runtime.launch import launch
+from jaxattn.lowering.runtime.records import Output, Stride, compiler_options
 
 ROWS = statistics_kernel.ROWS.value
 

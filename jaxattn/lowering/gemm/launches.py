@@ -16,10 +16,11 @@ from jaxattn.configs.gemm.problem import SCALE_BLOCK, GemmProblem
 from jaxattn.configs.tiles import cdiv, power_of_two
 from jaxattn.kernels.gemm import epilogue, hopper, portable
 from jaxattn.kernels.gemm.tiles import Batched, Grid, Scales
-from jaxattn.lowering.batch import example_table
 from jaxattn.lowering.gemm.plain import Operands, Options, plain_dtype
-from jaxattn.lowering.launch import TRITON_TYPES, Descriptor, Output, Stride, compiler_options, launch
-from jaxattn.lowering.quantized import E4M3_FNUZ, Quantized
+from jaxattn.lowering.quantize.operands import E4M3_FNUZ, Quantized
+from jaxattn.lowering.runtime.batch import example_table
+from jaxattn.lowering.runtime.launch import launch
+from jaxattn.lowering.runtime.records import TRITON_TYPES, Descriptor, Output, Stride, compiler_options
 
 _BAND_ROWS = 2048
 """With about as many columns, a wave of the largest tiles."""

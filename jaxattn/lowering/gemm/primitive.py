@@ -9,16 +9,29 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
+from jaxattn.configs import gemm as rules
 from jaxattn.configs.architectures import Architecture
-from jaxattn.configs.gemm import REGISTRY
+from jaxattn.configs.gemm.hopper import HopperGemm
+from jaxattn.configs.gemm.portable import PortableGemm
 from jaxattn.configs.gemm.problem import GemmProblem
-from jaxattn.lowering.division import Axes, Division
+from jaxattn.configs.selection import Family, Registry, on_sm90
 from jaxattn.lowering.gemm import plain, shards
 from jaxattn.lowering.gemm.plain import Operands, Options
 from jaxattn.lowering.primitive import Call, Op, Run, sum_to
-from jaxattn.lowering.quantized import Quantized
+from jaxattn.lowering.quantize.operands import Quantized
+from jaxattn.lowering.sharding.division import Axes, Division
 
 _FP32 = jnp.dtype(jnp.float32)
+
+REGISTRY = Registry(
+    [
+        Family(HopperGemm, rules.hopper_rule, "jaxattn.lowering.gemm.launches", on_sm90),
+        Family(PortableGemm, rules.portable_rule, "jaxattn.lowering.gemm.launches"),
+    ],
+    prefer_plain=rules.prefer_plain,
+    candidates=rules.candidates,
+    bucketed="m",
+)
 
 
 class Gemm(Op):
@@ -80,10 +93,10 @@ class Gemm(Op):
         return plain.gemm(_deepened(operands, call), call.options)
 
     def kernels(self, operands: Operands, call: Call, config: Any, arch: Architecture) -> jax.Array:
-        from jaxattn.lowering.gemm.launches import Product  # Late, because it imports Triton.
-
         deep = _deepened(operands, call)
-        product = Product(deep, call.options, call.batch(deep), self.problem(operands, call), arch)
+        product = self.launches(config).Product(
+            deep, call.options, call.batch(deep), self.problem(operands, call), arch
+        )
         return product.run(config).reshape(self.results(operands, call).shape)
 
     def _again(self, operands: Operands, call: Call, **options: Any) -> jax.Array:

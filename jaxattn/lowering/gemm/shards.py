@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxattn.lowering.division import Axes, Division
 from jaxattn.lowering.gemm import plain
 from jaxattn.lowering.gemm.plain import Operands, Options
 from jaxattn.lowering.primitive import Call, Run
-from jaxattn.lowering.quantized import Quantized
+from jaxattn.lowering.quantize.operands import Quantized
+from jaxattn.lowering.sharding.division import Axes, Division
 
 
 def axes(operands: Operands, options: Options) -> tuple[Any, Axes]:

@@ -18,9 +18,10 @@ from jaxattn.kernels.attention.decode.records import Caches, Format, Packing, Pa
 from jaxattn.kernels.attention.hopper.latent import attention_latent_sm90
 from jaxattn.kernels.attention.records import Operand, Tiling
 from jaxattn.lowering.attention.layout import Layout
-from jaxattn.lowering.batch import example_table
-from jaxattn.lowering.launch import L2_LINE, Output, Updated, compiler_options, launch
-from jaxattn.lowering.quantized import E4M3_FNUZ
+from jaxattn.lowering.quantize.operands import E4M3_FNUZ
+from jaxattn.lowering.runtime.batch import example_table
+from jaxattn.lowering.runtime.launch import launch
+from jaxattn.lowering.runtime.records import L2_LINE, Output, Updated, compiler_options
 from jaxattn.lowering.serving.operands import Cache, readable
 from jaxattn.lowering.serving.runs import cut, namespace, running_sum
 

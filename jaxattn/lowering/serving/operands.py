@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxattn.configs.architectures import Architecture
 from jaxattn.kernels.attention.decode.records import Run
-from jaxattn.lowering.launch import Bytes, Updated
+from jaxattn.lowering.runtime.records import Bytes, Updated
 
 
 class Cache(NamedTuple):

@@ -7,16 +7,16 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 
-from jaxattn.configs import attention as rules
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.attention.decode_problem import DecodeProblem
 from jaxattn.configs.attention.problem import AttentionProblem
+from jaxattn.lowering.attention import families
 from jaxattn.lowering.attention import operands as dense
 from jaxattn.lowering.attention.layout import Layout
-from jaxattn.lowering.division import Axes
 from jaxattn.lowering.primitive import Call, Op
 from jaxattn.lowering.serving import plain
 from jaxattn.lowering.serving.operands import Cache, Operands, runs_of
+from jaxattn.lowering.sharding.division import Axes
 
 PAGES = Axes((None, None, "heads"))
 
@@ -42,7 +42,7 @@ class _Paged(ServingOp):
     """Gives `out [B, Sq, Hq, Dv]` and `lse [B, Sq, Hq]`."""
 
     name = "paged_attention"
-    registry = rules.DECODE
+    registry = families.PAGED
 
     def as_paged(self, operands: Operands) -> Operands:
         return operands
@@ -83,9 +83,6 @@ class _Paged(ServingOp):
         return for_each_example(lambda one: self.unbatched(one, call.options), operands, call.batch_rank)
 
     def kernels(self, operands: Operands, call: Call, config: Any, arch: Architecture) -> Any:
-        # Late, because this imports Triton.
-        from jaxattn.lowering.serving.launches import decode
-
         results, problem = self.results(operands, call), self.problem(operands, call)
         operands, options = self.as_paged(operands), call.options
         q, k, v = jax.tree.map(lambda x: jax.lax.collapse(x, -4, -2), operands[:3])
@@ -97,7 +94,7 @@ class _Paged(ServingOp):
         flat = AttentionProblem(
             math.prod(batch), q.shape[-3], k.rows.shape[-3], *heads, problem.itemsize, problem.exact
         )
-        found = decode(
+        found = self.launches(config).decode(
             Layout(scored, static, batch, flat, arch), problem, config, runs_of(operands, options), k, v, operands.table
         )
         return [x.reshape(like.shape) for x, like in zip(found, results, strict=True)]

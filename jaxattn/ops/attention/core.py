@@ -12,10 +12,10 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxattn.configs.attention.decode import DecodeAttention
 from jaxattn.configs.attention.hopper import HopperAttention, HopperAttentionGrad
 from jaxattn.configs.attention.portable import PortableAttention, PortableAttentionGrad
-from jaxattn.lowering import partition
-from jaxattn.lowering.attention import fp8, plain, primitives
+from jaxattn.lowering.attention import fp8, plain, primitive
 from jaxattn.lowering.attention.operands import Gradients, Operands, Options, Residuals
 from jaxattn.lowering.primitive import Op, sum_to, vary_together
+from jaxattn.lowering.sharding import partition
 from jaxattn.ops.arguments import Implementation, check_config, check_implementation
 from jaxattn.ops.derivatives import reverse_only
 
@@ -36,10 +36,10 @@ _FORWARD, _BACKWARD = (
 
 @dataclass(frozen=True)
 class Request:
-    """What the caller asked of the two primitives."""
+    """What the caller asked of the two primitive."""
 
     options: Options
-    kernels_only: bool
+    implementation: Implementation
     forward_config: Any
     backward_config: Any
 
@@ -53,7 +53,7 @@ class Request:
         else:
             check_config(config, *_FORWARD, *_BACKWARD)
             forward, backward = (config, None) if isinstance(config, _FORWARD) else (None, config)
-        return cls(options, implementation == "triton" or config is not None, forward, backward)
+        return cls(options, implementation or (None if config is None else "triton"), forward, backward)
 
     def plain(self, operands: Operands) -> tuple[jax.Array, jax.Array]:
         q_heads, kv_heads = operands.q.shape[-2], operands.k.shape[-2]
@@ -68,14 +68,14 @@ class Request:
                 operands = operands._replace(k=k, v=v)
             return plain.attention(operands, self.options)
 
-        return primitives.forward.unbound(function, operands, self.options, batch_rank=operands.q.ndim - 3)
+        return primitive.forward.unbound(function, operands, self.options, batch_rank=operands.q.ndim - 3)
 
     def forward(self, operands: Operands, lse: bool = True) -> Results:
-        return self._bind(primitives.forward, operands, replace(self.options, lse=lse), operands.q, self.forward_config)
+        return self._bind(primitive.forward, operands, replace(self.options, lse=lse), operands.q, self.forward_config)
 
     def backward(self, residuals: Residuals, wanted: tuple[str, ...]) -> Gradients:
         options = replace(self.options, wanted=wanted)
-        gradients = self._bind(primitives.backward, residuals, options, residuals.out, self.backward_config)
+        gradients = self._bind(primitive.backward, residuals, options, residuals.out, self.backward_config)
         return jax.tree.map(
             sum_to,
             gradients,
@@ -93,7 +93,7 @@ class Request:
             jax.eval_shape(both, operands)
 
     def _bind(self, op: Op, operands: Any, options: Options, like: jax.Array, config: Any) -> Any:
-        return op(operands, options, batch_rank=like.ndim - 3, kernels_only=self.kernels_only, config=config)
+        return op(operands, options, batch_rank=like.ndim - 3, implementation=self.implementation, config=config)
 
 
 @jax.tree_util.register_static

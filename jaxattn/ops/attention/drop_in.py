@@ -24,7 +24,7 @@ def dot_product_attention(
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
     local_window_size: int | tuple[int, int] | None = None,
-    implementation: Literal["xla", "cudnn", "triton"] | None = None,
+    implementation: Literal["xla", "cudnn", "triton", "portable"] | None = None,
     return_residual: bool = False,
     config: AttentionConfig = None,
 ) -> Any:

@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxattn.configs.attention.problem import MAX_LENGTH
 from jaxattn.lowering.attention.operands import Operands, Options
-from jaxattn.lowering.partition import local_shape
 from jaxattn.lowering.primitive import varying_axes
+from jaxattn.lowering.sharding.partition import local_shape
 from jaxattn.ops import caches
 from jaxattn.ops.arguments import KERNEL_DTYPES, array, flag, is_number, needs_true_fp32, static_number
 

@@ -12,7 +12,7 @@ from jaxattn.configs.attention.latent import HopperLatentAttention
 from jaxattn.configs.attention.problem import MAX_LENGTH
 from jaxattn.lowering.attention import operands as dense
 from jaxattn.lowering.primitive import vary_together
-from jaxattn.lowering.quantized import Quantized
+from jaxattn.lowering.quantize.operands import Quantized
 from jaxattn.lowering.serving import primitives
 from jaxattn.lowering.serving.operands import Operands, Options
 from jaxattn.ops import caches
@@ -219,4 +219,4 @@ def _attend(op: Any, operands: Operands, options: Options, implementation: Imple
     check_config(config, DecodeAttention, HopperLatentAttention)
     if implementation == "xla":
         return op.unbound(lambda x: op.unbatched(x, options), operands, options, batch_rank=0)
-    return op(vary_together(operands), options, batch_rank=0, kernels_only=implementation == "triton", config=config)
+    return op(vary_together(operands), options, batch_rank=0, implementation=implementation, config=config)

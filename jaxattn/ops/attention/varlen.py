@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxattn.lowering.quantized import Quantized
+from jaxattn.lowering.quantize.operands import Quantized
 from jaxattn.ops.arguments import Implementation, flag
 from jaxattn.ops.attention import options as check
 from jaxattn.ops.attention.core import AttentionConfig, attend

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxattn.configs.attention import portable
-from jaxattn.lowering import target
+from jaxattn.lowering.runtime import target
 from jaxattn.tools.bench import attention_peers as peers
 from jaxattn.tools.bench import attention_startup, report
 from jaxattn.tools.bench.attention_cases import Arrays, Case, all_cases, step

@@ -10,8 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxattn.lowering import target
-from jaxattn.lowering.launch import Output, launch
+from jaxattn.lowering.runtime import target
+from jaxattn.lowering.runtime.launch import launch
+from jaxattn.lowering.runtime.records import Output
 from jaxattn.tools.bench.timing import on_cuda
 
 ROUNDS = 9

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import typer
 
-from jaxattn.lowering import target
+from jaxattn.lowering.runtime import target
 from jaxattn.tools.bench import cold, report
 from jaxattn.tools.bench.attention import LARGEST_DIFFERENCE, difference
 from jaxattn.tools.bench.attention_cases import Arrays, Case, all_cases

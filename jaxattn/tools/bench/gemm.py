@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 import typer
 
-from jaxattn.lowering import target
-from jaxattn.lowering.quantized import Quantized
+from jaxattn.lowering.quantize.operands import Quantized
+from jaxattn.lowering.runtime import target
 from jaxattn.ops.gemm import gemm
 from jaxattn.ops.quantize import quantize
 from jaxattn.tools.bench import cold, report, samples

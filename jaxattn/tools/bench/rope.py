@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 import typer
 
-from jaxattn.lowering import target
-from jaxattn.lowering.quantized import FP8_DTYPES, Block, Quantized, fp8_dtype
+from jaxattn.lowering.quantize.operands import FP8_DTYPES, Block, Quantized, fp8_dtype
+from jaxattn.lowering.runtime import target
 from jaxattn.ops.quantize import quantize
 from jaxattn.ops.rope import qk_norm_rope_quant, rope
 from jaxattn.tools.bench import report

@@ -7,7 +7,7 @@ import jax
 import typer
 
 from jaxattn.configs.attention import portable
-from jaxattn.lowering import target
+from jaxattn.lowering.runtime import target
 from jaxattn.tools.bench import report, samples
 from jaxattn.tools.bench.attention_cases import Case, all_cases, step
 from jaxattn.tools.bench.timing import measure, untuned

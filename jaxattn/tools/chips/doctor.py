@@ -12,7 +12,7 @@ import numpy as np
 import typer
 
 from jaxattn.configs.architectures import KIB
-from jaxattn.lowering import target
+from jaxattn.lowering.runtime import target
 from jaxattn.tools.bench import samples
 from jaxattn.tools.bench.timing import untuned
 from jaxattn.tools.chips.examples import EXAMPLES, Example

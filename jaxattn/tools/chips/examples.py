@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxattn.configs.attention.portable import PortableAttention, PortableAttentionGrad
 from jaxattn.configs.gemm.portable import PortableGemm
-from jaxattn.lowering.quantized import FP8_DTYPES, fp8_dtype
+from jaxattn.lowering.quantize.operands import FP8_DTYPES, fp8_dtype
 from jaxattn.ops.attention.dense import flash_attention
 from jaxattn.ops.attention.paged import paged_attention, sparse_attention
 from jaxattn.ops.attention.varlen import flash_attention_varlen

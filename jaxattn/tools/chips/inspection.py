@@ -13,7 +13,7 @@ from rich.table import Column, Table
 
 from jaxattn.configs.architectures import KIB
 from jaxattn.configs.table_file import config_fields
-from jaxattn.lowering.launch import Launch
+from jaxattn.lowering.runtime.records import Launch
 from jaxattn.tools.bench.report import progress
 from jaxattn.tools.chips import options, survey
 from jaxattn.tools.chips.resources import Resources, resources
@@ -74,10 +74,10 @@ def _config(kernel: survey.Kernel) -> str:
 
 
 def examine(kernel: survey.Kernel, dump: Path | None = None) -> Resources:
-    from jaxattn.lowering import gpu
+    from jaxattn.lowering.runtime import compiler
 
     launch = kernel.launch()
-    compiled = gpu.compile_launch(launch)
+    compiled = compiler.compile_launch(launch)
     used = resources(compiled, kernel.arch)
     if dump:
         stem = dump / kernel.arch.name / f"{kernel.name}-{kernel.key[:12]}"

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn.lowering.quantized import FP8_DTYPES, Quantized, fp8_dtype
+from jaxattn.lowering.quantize.operands import FP8_DTYPES, Quantized, fp8_dtype
 from jaxattn.ops.attention.dense import flash_attention
 from jaxattn.ops.gemm import gemm
 from jaxattn.ops.quantize import quantize

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from jaxattn.configs.architectures import INTERPRETER, architecture
-from jaxattn.lowering import target
+from jaxattn.lowering.runtime import target
 from jaxattn.tools.chips import survey
 from jaxattn.tools.tuning.command import extra_columns
 

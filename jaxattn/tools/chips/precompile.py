@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from jaxattn.lowering import binaries
+from jaxattn.lowering.runtime import binaries
 from jaxattn.tools.bench.report import progress
 from jaxattn.tools.chips import options, survey
 from jaxattn.tools.errors import errors_as_messages
@@ -36,12 +36,12 @@ def precompile(
 
 def _build(folder: Path, kernel: survey.Kernel) -> bool:
     """Whether the kernel was missing or damaged."""
-    from jaxattn.lowering import gpu
+    from jaxattn.lowering.runtime import compiler
 
     launch = kernel.launch()
     path = binaries.path_in(folder, launch, kernel.key)
     with contextlib.suppress(ValueError):
         if binaries.load(path):
             return False
-    binaries.save(gpu.build(launch), path)
+    binaries.save(compiler.build(launch), path)
     return True

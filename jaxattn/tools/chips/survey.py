@@ -14,8 +14,8 @@ import jax
 
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.selection import Choice
-from jaxattn.lowering import target
-from jaxattn.lowering.launch import Launch
+from jaxattn.lowering.runtime import target
+from jaxattn.lowering.runtime.records import Launch
 from jaxattn.tools.chips import examples
 from jaxattn.tools.tuning import shapes
 from jaxattn.tools.tuning.jobs import Job, jobs_of
@@ -91,20 +91,20 @@ def shape_calls(text: str, columns: Mapping[str, Sequence[str]], skip: Callable[
 
 def kernels(arch: str, units: int | None, calls: Callable[[], Calls], skip: Callable[[str], object]) -> list[Kernel]:
     """What `implementation="triton"` launches for the calls, and so all that dispatch may."""
-    from jaxattn.lowering import gpu  # Late, because it imports Triton.
+    from jaxattn.lowering.runtime import compiler  # Late, because it imports Triton.
 
     with target.assume(arch, units):
         labelled = list(calls())
     found: dict[str, Kernel] = {}
     for label, job in labelled:
-        job = Job(job.op, replace(job.call, kernels_only=True), job.like)
+        job = Job(job.op, replace(job.call, implementation="triton"), job.like)
         try:
             choice, launches = _plan(job)
         except ValueError as error:
             skip(f"{label}: {error}")
             continue
         for number, launch in enumerate(launches):
-            key = gpu.key(launch)
+            key = compiler.key(launch)
             found.setdefault(key, Kernel(label, job, choice, number, launch.name, key))
     return list(found.values())
 

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxattn.configs import table_file
-from jaxattn.lowering.launch import equations
 from jaxattn.lowering.primitive import OBSERVER, OPS, Call, Op
+from jaxattn.lowering.runtime.launch import equations
 from jaxattn.tools.bench.samples import noise
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxattn.lowering.quantized import FP8_DTYPES, Scheme, fp8_dtype
+from jaxattn.lowering.quantize.operands import FP8_DTYPES, Scheme, fp8_dtype
 from jaxattn.ops.gemm import gemm
 from jaxattn.ops.rope import qk_norm_rope_quant
 from jaxattn.tools.bench import attention_cases, decode_cases

@@ -18,7 +18,7 @@ from jaxattn.configs import table_file, tables
 from jaxattn.configs.architectures import INTERPRETER, Architecture
 from jaxattn.configs.candidates import candidates
 from jaxattn.configs.selection import Config
-from jaxattn.lowering import target
+from jaxattn.lowering.runtime import target
 from jaxattn.tools.tuning.jobs import Job, jobs_of, recorded
 from jaxattn.tools.tuning.outcomes import Outcome, Report
 from jaxattn.tools.tuning.process import Worker

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.selection import Choice, Config
-from jaxattn.lowering import target
+from jaxattn.lowering.runtime import target
 from jaxattn.tools.bench import cold, samples
 from jaxattn.tools.tuning.jobs import Job
 

@@ -7,7 +7,6 @@ another unless TRITON_INTERPRET is set for the whole process, and checks no boun
 import contextlib
 import dataclasses
 import functools
-import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -24,11 +23,9 @@ import triton.language as tl
 from triton.runtime import interpreter as stock
 from triton.runtime.jit import JITFunction
 
-from jaxattn.lowering.interpreter_memory import remember_types
-from jaxattn.lowering.launch import TRITON_TYPES, Buffer, Launch, scalar_dtype
-
-LANGUAGE_LOCK = threading.RLock()
-"""Held while `triton.language` is patched for interpreting, and while the compiler reads it."""
+from jaxattn.lowering.runtime.imports import TRITON_LOCK
+from jaxattn.lowering.runtime.interpreter_memory import remember_types
+from jaxattn.lowering.runtime.records import TRITON_TYPES, Buffer, Launch, scalar_dtype
 
 # The interpreter stores these as unsigned integers.
 _NARROW = {name: dtype for dtype, name in TRITON_TYPES.items() if name.startswith(("bf", "fp8"))}
@@ -91,7 +88,7 @@ def interpreted(function: Any) -> Callable[..., Any]:
 @contextlib.contextmanager
 def interpreting(arrays: dict[Buffer, np.ndarray]) -> Iterator[Any]:
     """Patches Triton so that kernels run as Python on `arrays`. Yields the scope that undoes the patches."""
-    with LANGUAGE_LOCK, np.errstate(all="ignore"):
+    with TRITON_LOCK, np.errstate(all="ignore"):
         scope = stock._patch_lang(types.SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
         try:
             scope.set_attr(JITFunction, "__call__", lambda self, *args, **kw: interpreted(self.fn)(*args, **kw))

@@ -2,23 +2,20 @@
 
 import math
 from dataclasses import replace
-from types import ModuleType
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 
-from jaxattn.configs import attention as rules
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.attention.decode import DecodeAttention
 from jaxattn.configs.attention.problem import AttentionProblem
-from jaxattn.configs.selection import Config
-from jaxattn.lowering.attention import fp8, plain, visits
+from jaxattn.lowering.attention import families, fp8, plain, visits
 from jaxattn.lowering.attention.layout import Layout
 from jaxattn.lowering.attention.operands import Gradients, Operands, Residuals
-from jaxattn.lowering.division import Axes
-from jaxattn.lowering.launch import Output
 from jaxattn.lowering.primitive import Call, Op
+from jaxattn.lowering.runtime.records import Output
+from jaxattn.lowering.sharding.division import Axes
 
 _TOKENS, _HEADS = Axes((None, "heads")), Axes(("heads",))
 _NAMED = dict.fromkeys(("q", "k", "v", "q_scales", "k_scales", "v_scales"), _TOKENS) | dict.fromkeys(
@@ -48,13 +45,6 @@ def _problem(operands: Operands, batch: tuple[int, ...], call: Call) -> Attentio
     )
 
 
-def _family(config: Config) -> ModuleType:
-    # Late, because these import Triton.
-    from jaxattn.lowering.attention import hopper, portable
-
-    return portable if config.portable else hopper
-
-
 def _shaped(arrays: Any, like: Any) -> Any:
     return jax.tree.map(lambda x, wanted: x.astype(wanted.dtype).reshape(wanted.shape), arrays, like)
 
@@ -63,7 +53,7 @@ class _Forward(Op):
     """Gives `out [..., Sq, Hq, Dv]` and `lse [..., Hq, Sq]` if the options ask for it."""
 
     name = "attention"
-    registry = rules.FORWARD
+    registry = families.FORWARD
 
     def results(self, operands: Operands, call: Call) -> Any:
         batch, (size, heads) = call.batch(operands), operands.q.shape[-3:-1]
@@ -91,14 +81,12 @@ class _Forward(Op):
             )
 
         if isinstance(config, DecodeAttention):
-            from jaxattn.lowering.attention import decode
-
-            out, lse = decode.forward(layout_with("q"), config)
+            out, lse = self.launches(config).forward(layout_with("q"), config)
         else:
             # With many queries, widening an operand once costs less than widening each block for every tile.
             layout, splits = layout_with("v" if config.fp8_products(problem, arch) else "qkv"), config.splits
             rows = Output((splits * problem.examples, problem.q_heads, problem.q_size), jnp.float32)
-            out, lse = _family(config).forward(
+            out, lse = self.launches(config).forward(
                 layout, config, layout.output(results[0], splits), rows if call.options.lse or splits > 1 else None
             )
             if splits > 1:
@@ -116,7 +104,7 @@ class _Backward(Op):
     """Each gradient has the whole batch, except that a shared bias's is summed over all but `vmap`'s axes."""
 
     name = "attention_grad"
-    registry = rules.BACKWARD
+    registry = families.BACKWARD
 
     def results(self, residuals: Residuals, call: Call) -> Gradients:
         batch = call.batch(residuals)
@@ -153,7 +141,7 @@ class _Backward(Op):
         operands, wanted, batch = residuals.operands, call.options.wanted, call.batch(residuals)
         problem, results = self.problem(residuals, call), self.results(residuals, call)
         layout = Layout(operands, call.options, batch, problem, arch)
-        dq, dk, dv, statistics = _family(config).backward(
+        dq, dk, dv, statistics = self.launches(config).backward(
             *(layout, config, residuals),
             layout.output(operands.q, dtype=jnp.float32 if "scale" in wanted else None),
             layout.output(operands.k, config.splits),

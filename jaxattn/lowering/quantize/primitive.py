@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxattn.configs.architectures import Architecture
-from jaxattn.configs.quantize import MAX_BLOCK, REGISTRY, QuantizeConfig, QuantizeProblem
+from jaxattn.configs.quantize import MAX_BLOCK, QuantizeConfig, QuantizeProblem, rule
+from jaxattn.configs.selection import Family, Registry
 from jaxattn.configs.tiles import cdiv, power_of_two, snug
-from jaxattn.lowering.division import Axes, Division
-from jaxattn.lowering.launch import launch
 from jaxattn.lowering.primitive import Call, Op, Run
-from jaxattn.lowering.quantized import E4M3_FNUZ, Quantized, Scheme, block_sizes, scales_shape
+from jaxattn.lowering.quantize.operands import E4M3_FNUZ, Quantized, Scheme, block_sizes, scales_shape
+from jaxattn.lowering.runtime.launch import launch
+from jaxattn.lowering.sharding.division import Axes, Division
 
 
 class Operands(NamedTuple):
@@ -24,7 +25,7 @@ class Quantize(Op):
     """Its options are a `Scheme`."""
 
     name = "quantize"
-    registry = REGISTRY
+    registry = Registry([Family(QuantizeConfig, rule, "jaxattn.lowering.quantize.launches")])
 
     def results(self, operands: Operands, call: Call) -> Quantized:
         return call.options.abstract(_shape(operands, call))

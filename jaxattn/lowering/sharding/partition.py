@@ -14,7 +14,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType
 
-from jaxattn.lowering.division import Division, Signature, Spec
+from jaxattn.lowering.sharding.division import Division, Signature, Spec
 
 type Shard = Callable[[Division, Sequence[jax.Array]], list[jax.Array]]
 """One device's program."""

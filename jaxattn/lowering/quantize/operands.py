@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.tiles import cdiv
-from jaxattn.lowering import target
-from jaxattn.lowering.launch import Output
+from jaxattn.lowering.runtime import target
+from jaxattn.lowering.runtime.records import Output
 
 type Block = tuple[int | None, ...]
 

@@ -16,6 +16,8 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from jaxattn.lowering.runtime.imports import late
+
 HOST: ContextVar["Host | None"] = ContextVar("host", default=None)
 """If set, `launch` hands its work to this."""
 
@@ -55,8 +57,7 @@ class Host:
         return *mlir.lower_fun(marked, multiple_results=False)(first, values[0]), *values[1:]
 
     def _serve(self, number: np.ndarray, *operands: Any) -> tuple[np.ndarray, ...]:
-        from jaxattn.lowering import interpreter  # Late, because it imports Triton.
-
+        interpreter = late("jaxattn.lowering.runtime.interpreter")
         return tuple(interpreter.run(self._launches[int(number)], *operands))
 
 

@@ -8,15 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn.configs.architectures import Architecture
-from jaxattn.configs.pages import REGISTRY, WritePagesConfig, WriteProblem
+from jaxattn.configs.pages import WritePagesConfig, WriteProblem, rule
+from jaxattn.configs.selection import Family, Registry
 from jaxattn.configs.tiles import cdiv, power_of_two
-from jaxattn.lowering.batch import per_example
-from jaxattn.lowering.division import Axes
-from jaxattn.lowering.launch import Updated, launch
 from jaxattn.lowering.primitive import Call
-from jaxattn.lowering.quantized import E4M3_FNUZ, Scheme
+from jaxattn.lowering.quantize.operands import E4M3_FNUZ, Scheme
+from jaxattn.lowering.runtime.batch import per_example
+from jaxattn.lowering.runtime.launch import launch
+from jaxattn.lowering.runtime.records import Updated
 from jaxattn.lowering.serving.operands import Cache, readable
 from jaxattn.lowering.serving.primitives import PAGES, ServingOp, for_each_example
+from jaxattn.lowering.sharding.division import Axes
 
 
 class Operands(NamedTuple):
@@ -73,7 +75,7 @@ class _Write(ServingOp):
     """Its option is the number of channels that share a scale."""
 
     name = "write_pages"
-    registry = REGISTRY
+    registry = Registry([Family(WritePagesConfig, rule, "jaxattn.lowering.pages.launches")])
 
     def results(self, operands: Operands, call: Call) -> Cache:
         if any(x.shape[: call.batch_rank] != call.batch(operands) for x in jax.tree.leaves(operands.pages)):

@@ -9,20 +9,22 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from jaxattn.configs.architectures import Architecture
-from jaxattn.configs.rope import REGISTRY, RopeConfig, RopeProblem, Tiling, head_layout
-from jaxattn.lowering import rope_plain
-from jaxattn.lowering.batch import example_table
-from jaxattn.lowering.division import Axes, Division
-from jaxattn.lowering.launch import Output, launch
+from jaxattn.configs.rope import RopeConfig, RopeProblem, Tiling, head_layout, rule
+from jaxattn.configs.selection import Family, Registry
 from jaxattn.lowering.primitive import Call, Op, Run, sum_to
-from jaxattn.lowering.quantized import E4M3_FNUZ
-from jaxattn.lowering.rope_plain import Angles, Operands, Options, Stream
+from jaxattn.lowering.quantize.operands import E4M3_FNUZ
+from jaxattn.lowering.rope import plain
+from jaxattn.lowering.rope.plain import Angles, Operands, Options, Stream
+from jaxattn.lowering.runtime.batch import example_table
+from jaxattn.lowering.runtime.launch import launch
+from jaxattn.lowering.runtime.records import Output
+from jaxattn.lowering.sharding.division import Axes, Division
 
 
 class _RopeOp(Op):
     """Takes `Operands` and `Options`, and gives one result for each stream."""
 
-    registry = REGISTRY
+    registry = Registry([Family(RopeConfig, rule, "jaxattn.lowering.rope.launches")])
 
     def problem(self, operands: Operands, call: Call) -> RopeProblem:
         options: Options = call.options
@@ -120,7 +122,7 @@ class Forward(_RopeOp):
         return [scheme.abstract(x.shape) if scheme else x for x, scheme in pairs]
 
     def plain(self, operands: Operands, call: Call) -> list[Any]:
-        results = rope_plain.forward(operands, call.options)
+        results = plain.forward(operands, call.options)
         return jax.tree.map(lambda y, full: jnp.broadcast_to(y, full.shape), results, self.results(operands, call))
 
     def kernels(self, operands: Operands, call: Call, config: RopeConfig, arch: Architecture) -> list[Any]:
@@ -181,7 +183,7 @@ class Backward(_RopeOp):
             weight = stream.weight
             if weight is not None:
                 weight = jnp.broadcast_to(weight.astype(jnp.float32), (*full.shape[:-3], full.shape[-1]))
-            _, pull = jax.vjp(lambda x, w: rope_plain.transform(x, w, operands.angles, call.options), x, weight)
+            _, pull = jax.vjp(lambda x, w: plain.transform(x, w, operands.angles, call.options), x, weight)
             dx, dweight = pull(jnp.broadcast_to(stream.cotangent.astype(jnp.float32), full.shape))
             return dx, dweight if wanted else None
 

@@ -11,15 +11,16 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from jaxattn.lowering.launch import Launch
+from jaxattn.lowering.runtime.records import Launch
 
 
 @dataclass(frozen=True)
 class Binary:
     name: str
     code: bytes
-    """PTX for CUDA, and a code object for ROCm."""
-    warps: int
+    """A cubin, or an AMD code object."""
+    threads: int
+    wave_size: int
     ctas: int
     shared_memory: int
     scratch: int

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxattn.lowering.quantized import Quantized, Scheme
+from jaxattn.lowering.quantize.operands import Quantized, Scheme
 
 
 class Stream(NamedTuple):

@@ -1,0 +1,1 @@
+"""The `quantize` primitive, and the arrays that it makes."""

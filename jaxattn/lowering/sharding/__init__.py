@@ -1,0 +1,1 @@
+"""How an op is divided among the devices of a mesh."""
