@@ -6,6 +6,7 @@ hold their defaults, and whatever a reader does not understand it keeps as it is
 
 import json
 import os
+import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, asdict, fields
 from pathlib import Path
@@ -60,6 +61,12 @@ def read(path: Path) -> dict[str, Any]:
         raise _damaged(path, '"entries" is not a list of objects')
     if not isinstance(table.setdefault("setups", {}), dict):
         raise _damaged(path, '"setups" is not an object')
+    # Another number of units is allowed: that is how a table is lent to a like card.
+    if table.get("arch", named := path.stem.rpartition("-")[0]) != named:
+        raise ValueError(
+            f"the tuned table {path} was measured on {table['arch']!r}, and its name says {named!r}: "
+            "give it its own name back, or move it away"
+        )
     return table
 
 
@@ -71,7 +78,8 @@ def save(path: Path, arch: Architecture, setup: Mapping[str, str], entries: Iter
     """Adds `entries`, measured on `setup`, in place of any for the same problems. Other writers lose nothing."""
     from filelock import FileLock
 
-    with FileLock(path.with_suffix(".lock")):
+    real = Path(os.path.realpath(path))  # Through any link, so that all who share the file share its lock too.
+    with FileLock(real.with_suffix(".lock")):
         table = read(path)
         setups = table["setups"]
         unused = next(name for name in map(str, range(1, len(setups) + 2)) if name not in setups)
@@ -81,12 +89,14 @@ def save(path: Path, arch: Architecture, setup: Mapping[str, str], entries: Iter
         kept = [entry for entry in table["entries"] if entry_key(entry) not in new]
         table |= {"arch": arch.name, "units": arch.units, "entries": sorted([*kept, *new.values()], key=_order)}
         # A reader sees the old file or the new one, wherever this is interrupted.
-        partial = path.with_suffix(".partial")
+        partial = real.with_suffix(".partial")
         with partial.open("w", encoding="utf-8") as file:
             file.write(_text(table))
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        if real.exists():
+            shutil.copymode(real, partial)
+        partial.replace(real)
 
 
 def _order(entry: Entry) -> Any:

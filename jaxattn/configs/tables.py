@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -32,9 +33,13 @@ def user_folder() -> Path:
 
 @functools.cache
 def _default_folder() -> Path:
-    from typer import get_app_dir
-
-    return Path(get_app_dir("jaxattn"))
+    """Users' tables are here, so it must never move. `platformdirs` differs on macOS, where it follows XDG too."""
+    home = os.path.expanduser("~")
+    if sys.platform.startswith("win"):
+        return Path(os.environ.get("APPDATA", home), "jaxattn")
+    if sys.platform == "darwin":
+        return Path(home, "Library", "Application Support", "jaxattn")
+    return Path(os.environ.get("XDG_CONFIG_HOME", os.path.join(home, ".config")), "jaxattn")
 
 
 @dataclass(frozen=True)
@@ -114,7 +119,7 @@ def stored_config(entry: Entry, registry: Registry, problem: Any, arch: Architec
     name = values.pop("kernel", None)
     kinds = {type(config).__name__: type(config) for config in registry.rule_configs(problem, arch)}
     if name not in kinds:
-        raise ValueError(f"no kernel named {name} can run it")
+        raise ValueError(f"no kernel named {name!r} can run it")
     config = kinds[name](**values)
     if limit := config.broken_limit(problem, arch):
         raise ValueError(limit)

@@ -12,7 +12,7 @@ from jaxattn.lowering.attention.layout import Layout
 from jaxattn.lowering.primitive import OPS
 from jaxattn.lowering.runtime import code_objects, target
 from jaxattn.tools.bench import switches
-from jaxattn.tools.chips import survey
+from jaxattn.tools.chips import doctor, survey
 from jaxattn.tools.cli import app
 
 
@@ -71,6 +71,14 @@ def test_doctor_passes_here():
     assert result.exit_code == 0 and "FAILED" not in result.output, result.output
     assert "triton: 3." in result.output and "architecture: " in result.output and result.output.count(". ok\n") >= 19
     assert ("NO GPU" in result.output) == (target.local_gpu() is None)
+
+
+def test_doctor_says_whether_jax_is_supported(monkeypatch):
+    monkeypatch.setattr(doctor, "describe_setup", lambda: {"jax": "0.11.2.post1", "jaxlib": "0.11.10"})
+    monkeypatch.setattr(doctor, "NEWEST_JAX", (0, 11, 9))
+    lines = run("doctor", "--only", "quarter turn").output.splitlines()
+    assert "jax: 0.11.2.post1, supported (jaxattn takes 0.11.2 to 0.11.9)" in lines
+    assert "jaxlib: 0.11.10, NOT SUPPORTED (jaxattn takes 0.11.2 to 0.11.9)" in lines
 
 
 @pytest.mark.parametrize(("only", "fault"), [("Q = 0", "elements are wrong"), ("split keys, small", "is off by")])

@@ -1,5 +1,7 @@
 import functools
 import json
+import os
+import sys
 import threading
 import warnings
 
@@ -115,6 +117,51 @@ def test_a_damaged_table_is_named_and_left_alone(folder, text):
         with pytest.raises(ValueError, match=f"the tuned table {path}"):
             action()
     assert path.read_text(encoding="latin-1") == text
+
+
+def test_a_table_of_another_architecture_is_refused(folder):
+    path, arch = folder / "sm90-132.json", architecture("sm90")
+    path.write_text(FIRST_FORMAT)
+    with target.assume("sm90", 132):
+        for action in (lambda: chosen(16, arch=None), lambda: save(folder, entry(1, PortableGemm()), arch=arch)):
+            with pytest.raises(ValueError, match=f"{path} was measured on 'gfx942', and its name says 'sm90'"):
+                action()
+    assert path.read_text() == FIRST_FORMAT
+
+
+def test_a_table_can_be_lent_to_a_card_with_fewer_units(folder):
+    (folder / "gfx942-228.json").write_text(FIRST_FORMAT)
+    with target.assume("gfx942", 228):
+        assert chosen(16, arch=None).source == "tuned"
+
+
+def test_saving_follows_a_link_and_keeps_the_mode(folder, tmp_path):
+    shared, link = tmp_path / "team.json", folder / "gfx942-304.json"
+    shared.write_text(FIRST_FORMAT)
+    shared.chmod(0o660)
+    link.symlink_to("../team.json")
+    save(folder, entry(512, PortableGemm()))
+    assert [each["problem"]["m"] for each in json.loads(shared.read_text())["entries"]] == [16, 512]
+    assert link.is_symlink() and shared.stat().st_mode & 0o777 == 0o660 and list(folder.iterdir()) == [link]
+    assert chosen(512).source == "tuned"
+
+
+@pytest.mark.parametrize(
+    ("platform", "variables", "expected"),
+    [
+        ("linux", {}, "/home/ada/.config/jaxattn"),
+        ("linux", {"XDG_CONFIG_HOME": "/xdg"}, "/xdg/jaxattn"),
+        ("darwin", {"XDG_CONFIG_HOME": "/xdg"}, "/home/ada/Library/Application Support/jaxattn"),
+        ("win32", {"APPDATA": "/roaming"}, "/roaming/jaxattn"),
+        ("win32", {}, "/home/ada/jaxattn"),
+    ],
+)
+def test_the_default_folder_never_moves(platform, variables, expected, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "environ", {"HOME": "/home/ada", **variables})
+        patch.setattr(sys, "platform", platform)
+        found = tables._default_folder.__wrapped__()
+    assert str(found) == expected
 
 
 def test_the_folder_must_be_one(folder, monkeypatch):

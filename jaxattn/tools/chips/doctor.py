@@ -3,6 +3,7 @@
 import functools
 import os
 import platform
+import re
 from collections.abc import Callable, Iterator
 from importlib import metadata
 from typing import Annotated, Any
@@ -20,6 +21,7 @@ from jaxattn.tools.chips.invariants import INVARIANTS, Pair
 from jaxattn.tools.errors import errors_as_messages
 from jaxattn.tools.explain import explain
 from jaxattn.tools.tuning.tuner import describe_setup
+from jaxattn.version import NEWEST_JAX, OLDEST_JAX
 
 _SETTINGS = ("JAXATTN_", "TRITON_", "AMDGCN_", "HSA_OVERRIDE_")
 
@@ -55,6 +57,7 @@ def _facts() -> dict[str, str]:
     """No paths, so that it can be pasted anywhere."""
     arch, facts = target.current().likeliest, {"python": f"{platform.python_version()} on {platform.platform()}"}
     facts |= describe_setup()
+    facts |= {name: _with_support(facts[name]) for name in ("jax", "jaxlib") if name in facts}
     facts |= {
         each.name: each.version for each in metadata.distributions() if each.name.endswith(("-plugin", "_plugin"))
     }
@@ -68,6 +71,13 @@ def _facts() -> dict[str, str]:
         facts["note"] = "JAX sees NO GPU here, so these checks run under the interpreter and say nothing about one"
     settings = sorted(name for name in os.environ if name.startswith(_SETTINGS))
     return facts | {name: "(a path)" if os.sep in os.environ[name] else os.environ[name] for name in settings}
+
+
+def _with_support(version: str) -> str:
+    release = tuple(map(int, re.findall(r"\d+", version)[:3]))
+    verdict = "supported" if OLDEST_JAX <= release <= NEWEST_JAX else "NOT SUPPORTED"
+    oldest, newest = (".".join(map(str, bound)) for bound in (OLDEST_JAX, NEWEST_JAX))
+    return f"{version}, {verdict} (jaxattn takes {oldest} to {newest})"
 
 
 def _checks() -> Iterator[tuple[str, Check]]:

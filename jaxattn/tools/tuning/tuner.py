@@ -90,7 +90,7 @@ class Tuner:
         self._path = tables.user_folder() / table_file.file_name(self._arch)
         # Now, so that a damaged table or a folder that cannot be written costs no measurement.
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=self._path.parent).close()
+        tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(self._path))).close()
         self._known = {table_file.entry_key(entry): entry for entry in table_file.read(self._path)["entries"]}
 
     def run(self, jobs: Sequence[Job], prepare: Callable[[list[Job]], list[Job]] = list) -> Report:
