@@ -16,7 +16,7 @@ import triton.language as tl
 from jaxattn.configs.architectures import architecture
 from jaxattn.lowering.runtime import compiler, gpu, interpreter, target
 from jaxattn.lowering.runtime.launch import launch, launches_in
-from jaxattn.lowering.runtime.records import Bytes, Output, Stride, Updated
+from jaxattn.lowering.runtime.records import Output, Stride, Updated
 
 
 class Line(NamedTuple):
@@ -90,7 +90,7 @@ def _double(scales):
 
 
 def double(scales, arch):
-    return launch(_double, 1, arch, {}, scales=Bytes(Updated(scales)))[0]
+    return launch(_double, 1, arch, {}, scales=Updated(scales))[0]
 
 
 POWERS = (2.0 ** np.arange(16)).astype(jnp.float8_e8m0fnu)

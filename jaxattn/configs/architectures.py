@@ -6,6 +6,8 @@ import warnings
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from jaxattn.formats import FP8
+
 KIB = 1024
 
 type Platform = Literal["cuda", "rocm", "cpu"]
@@ -20,9 +22,12 @@ class Architecture:
     shared_memory: int
     """Bytes of shared memory (LDS) that one program may use."""
     wave_size: int = 32
-    fp8: str | None = None
-    """The name of the FP8 dtype that the chip converts in hardware."""
     chiplets: int = 1
+
+    @property
+    def fp8(self) -> str | None:
+        """The name of the FP8 dtype that the chip converts in hardware."""
+        return next((flavour.name for flavour in FP8 if flavour.native_on(self.name)), None)
 
 
 INTERPRETER = Architecture("interpreter", "cpu", units=1, shared_memory=1024 * KIB)
@@ -32,16 +37,16 @@ ARCHITECTURES = {
     for arch in (
         Architecture("sm80", "cuda", 108, 163 * KIB),
         Architecture("sm86", "cuda", 84, 99 * KIB),
-        Architecture("sm89", "cuda", 128, 99 * KIB, fp8="float8_e4m3fn"),
-        Architecture("sm90", "cuda", 132, 227 * KIB, fp8="float8_e4m3fn"),
-        Architecture("sm100", "cuda", 148, 227 * KIB, fp8="float8_e4m3fn"),
-        Architecture("sm120", "cuda", 170, 99 * KIB, fp8="float8_e4m3fn"),
+        Architecture("sm89", "cuda", 128, 99 * KIB),
+        Architecture("sm90", "cuda", 132, 227 * KIB),
+        Architecture("sm100", "cuda", 148, 227 * KIB),
+        Architecture("sm120", "cuda", 170, 99 * KIB),
         Architecture("gfx90a", "rocm", 104, 64 * KIB, wave_size=64),
-        Architecture("gfx942", "rocm", 304, 64 * KIB, wave_size=64, fp8="float8_e4m3fnuz", chiplets=8),
-        Architecture("gfx950", "rocm", 256, 160 * KIB, wave_size=64, fp8="float8_e4m3fn", chiplets=8),
-        Architecture("gfx1250", "rocm", 256, 320 * KIB, fp8="float8_e4m3fn"),
+        Architecture("gfx942", "rocm", 304, 64 * KIB, wave_size=64, chiplets=8),
+        Architecture("gfx950", "rocm", 256, 160 * KIB, wave_size=64, chiplets=8),
+        Architecture("gfx1250", "rocm", 256, 320 * KIB),
         Architecture("gfx1100", "rocm", 96, 64 * KIB),
-        Architecture("gfx1201", "rocm", 64, 64 * KIB, fp8="float8_e4m3fn"),
+        Architecture("gfx1201", "rocm", 64, 64 * KIB),
     )
 }
 
@@ -55,7 +60,7 @@ def architecture(name: str, units: int | None = None) -> Architecture:
     if plain in ARCHITECTURES:
         arch = ARCHITECTURES[plain]
     elif re.fullmatch(r"sm\d{2,3}", plain):
-        arch = Architecture(plain, "cuda", 64, 64 * KIB, fp8="float8_e4m3fn" if int(plain[2:]) >= 89 else None)
+        arch = Architecture(plain, "cuda", 64, 64 * KIB)
     elif re.fullmatch(r"gfx[0-9a-f]{3,4}", plain):
         arch = Architecture(plain, "rocm", 64, 64 * KIB, wave_size=64 if plain.startswith("gfx9") else 32)
         _warn_unlisted(plain)

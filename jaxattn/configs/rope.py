@@ -6,6 +6,7 @@ from typing import NamedTuple
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.selection import Choice, Config, over_shared_memory
 from jaxattn.configs.tiles import cdiv, over_registers, power_of_two, powers_of_two, snug, warp_counts
+from jaxattn.formats import Format
 
 MAX_HEAD_DIM = 4096
 MAX_GATHERED_DIM = 512
@@ -59,8 +60,8 @@ class Tiling(NamedTuple):
     tokens: int
     heads: int
     steps: int
-    fnuz: bool = False
-    """The flavour of its FP8 output, if it has one."""
+    output: Format | None = None
+    """Of its result, if that is quantised."""
 
     def programs(self, length: int) -> int:
         """For one example."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from jaxattn.kernels import fp8
+from jaxattn.kernels import casts
 
 
 class Source(NamedTuple):
@@ -22,7 +22,7 @@ class Source(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """A program takes `rows` heads, each as `groups` groups of `pitch` channels: powers of two that cover it."""
+    """A thread block takes `rows` heads, each as `groups` groups of `pitch` channels: powers of two that cover it."""
 
     rows: int
     heads: int
@@ -34,7 +34,7 @@ class Shape(NamedTuple):
 
 @triton.jit
 def write_rows(
-    source: Source, capacity: tl.tensor, pages: tl.tensor, scales: tl.tensor, shape: tl.constexpr, FNUZ: tl.constexpr
+    source: Source, capacity: tl.tensor, pages: tl.tensor, scales: tl.tensor, shape: tl.constexpr, FORMAT: tl.constexpr
 ) -> None:
     GROUPS: tl.constexpr = (shape.width + shape.group - 1) // shape.group
     row = tl.program_id(0).to(tl.int64) * shape.rows + tl.arange(0, shape.rows)[:, None, None]
@@ -58,8 +58,8 @@ def write_rows(
         x = x.to(tl.float32)
         if scales is None:
             x /= tl.load(source.fixed_scales + (example * shape.heads + head) * GROUPS + group, has_scale, 1.0)
-            x = tl.clamp(x, -fp8.largest(FNUZ), fp8.largest(FNUZ), tl.PropagateNan.ALL)
+            x = casts.saturate(x, FORMAT)
         else:
-            amax = tl.max(fp8.magnitude(x), 2, keep_dims=True)
-            x *= fp8.store_scale(scales + target * GROUPS + group, amax, has_scale, FNUZ)
-        fp8.store_values(pages, x, inside, FNUZ)
+            amax = tl.max(casts.magnitude(x), 2, keep_dims=True)
+            x *= casts.store_scale(scales + target * GROUPS + group, amax, has_scale, FORMAT)
+        casts.store(pages, x, inside, FORMAT)

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from jaxattn.kernels import fp8
+from jaxattn.kernels import casts
 
 
 class Tile(NamedTuple):
-    """A program's share of a matrix. Each field but `block` is a power of two."""
+    """A thread block's share of a matrix. Each field but `block` is a power of two."""
 
     rows: int
     blocks: int
@@ -38,7 +38,7 @@ def quantize_blocks(
     WIDTH: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     TILE: tl.constexpr,
-    FNUZ: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> None:
     """Reads a stack of `[height, WIDTH]` matrices once. A tile holds whole blocks: of one row, or of all its rows."""
     BLOCKS: tl.constexpr = (WIDTH + TILE.block - 1) // TILE.block
@@ -58,13 +58,13 @@ def quantize_blocks(
     offsets = (tl.cast(matrix, tl.int64) * height + top + row) * WIDTH + column
 
     tile = tl.load(x + offsets, mask, 0.0).to(tl.float32)
-    amax = tl.max(fp8.magnitude(tile), 2, keep_dims=True)
+    amax = tl.max(casts.magnitude(tile), 2, keep_dims=True)
     if BLOCK_ROWS == 1:
-        inverse = fp8.store_scale(scales + (top + row) * BLOCKS + block, amax, live & (block < BLOCKS), FNUZ)
+        inverse = casts.store_scale(scales + (top + row) * BLOCKS + block, amax, live & (block < BLOCKS), FORMAT)
     else:
         amax = tl.max(amax, 0, keep_dims=True)
-        inverse = fp8.store_scale(scales + band * BLOCKS + block, amax, block < BLOCKS, FNUZ)
-    fp8.store_values(values + offsets, tile * inverse, mask, FNUZ)
+        inverse = casts.store_scale(scales + band * BLOCKS + block, amax, block < BLOCKS, FORMAT)
+    casts.store(values + offsets, tile * inverse, mask, FORMAT)
 
 
 @triton.jit
@@ -78,7 +78,7 @@ def quantize_scaled(
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    FNUZ: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> None:
     """Divides by known fp32 scales, in blocks of any shape. Each of `axes` is an `Axis`, innermost first."""
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
@@ -100,5 +100,5 @@ def quantize_scaled(
         scale = tl.load(scales + scale_row, live, 1.0)
     else:
         scale = tl.load(scales + scale_row.to(tl.int64) * BLOCKS + column // BLOCK, mask, 1.0)
-    tile = tl.clamp(tile / scale, -fp8.largest(FNUZ), fp8.largest(FNUZ), tl.PropagateNan.ALL)
-    fp8.store_values(values + row.to(tl.int64) * WIDTH + column, tile, mask, FNUZ)
+    tile = casts.saturate(tile / scale, FORMAT)
+    casts.store(values + row.to(tl.int64) * WIDTH + column, tile, mask, FORMAT)

@@ -1,8 +1,8 @@
 """RMS norm, rotary embedding and FP8 quantisation in one pass over q and k, and the gradient of the first two.
 
-A program takes a few tiles `[tokens, heads, slots]` of q or of k. They hold the same tokens, so a thread reads its
-angles and weights once. `HEAD` is a `HeadLayout`, which deals a head's channels into slots, and `TILING` is a `Tiling`;
-both are described with the kernels' config.
+A thread block takes a few tiles `[tokens, heads, slots]` of q or of k. They hold the same tokens, so a thread reads
+its angles and weights once. `HEAD` is a `HeadLayout`, which deals a head's channels into slots, and `TILING` is a
+`Tiling`; both are described with the kernels' config.
 
 Angles and weights are loaded in the tile's full shape. Triton gives a smaller load a register layout of its own, and
 then moves the whole tile into that layout through shared memory.
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from jaxattn.kernels import fp8
+from jaxattn.kernels import casts, norm
 
 
 class Operand(NamedTuple):
@@ -24,7 +24,7 @@ class Operand(NamedTuple):
     places: Any
 
 
-class Angles(NamedTuple):
+class Tables(NamedTuple):
     cos: Operand
     sin: Operand
     rows: int
@@ -48,7 +48,7 @@ class Result(NamedTuple):
 class Gradient(NamedTuple):
     x: Any
     weight: Any
-    """Each program's own sum, in fp32."""
+    """Each thread block's own sum, in fp32."""
 
 
 class Tile(NamedTuple):
@@ -66,7 +66,7 @@ class Tile(NamedTuple):
 def rope_forward(
     q: Source,
     k: Source | None,
-    angles: Angles,
+    angles: Tables,
     length: tl.tensor,
     eps: tl.tensor | None,
     q_programs: tl.tensor,
@@ -88,7 +88,7 @@ def rope_forward(
 def rope_backward(
     q: Source,
     k: Source | None,
-    angles: Angles,
+    angles: Tables,
     length: tl.tensor,
     eps: tl.tensor | None,
     q_programs: tl.tensor,
@@ -109,7 +109,7 @@ def rope_backward(
 def _forward(
     program: tl.tensor,
     source: Source,
-    angles: Angles,
+    angles: Tables,
     length: tl.tensor,
     eps: tl.tensor | None,
     out: Result,
@@ -125,7 +125,7 @@ def _forward(
     for step in tl.static_range(TILING.steps):
         x = xs[step].to(tl.float32)
         if eps is not None:
-            x *= _inverse_rms(x, eps, HEAD)
+            x *= norm.inverse_rms(norm.sum_of_squares(x), eps, HEAD.dim)
         if source.weight is not None:
             x *= weight
         x = _rotate(x, cos, sin, turns, HEAD)
@@ -134,15 +134,15 @@ def _forward(
             tl.store(rows + tile.channel, x, live & tile.real)
         else:
             scales, _ = _rows(out.scales, tile.example, tile, step, HEAD.dim // HEAD.group, TILING)
-            x = _scale(x, scales, live, HEAD, TILING.fnuz)
-            fp8.store_values(rows + tile.channel, x, live & tile.real, TILING.fnuz)
+            x = _scale(x, scales, live, HEAD, TILING.output)
+            casts.store(rows + tile.channel, x, live & tile.real, TILING.output)
 
 
 @triton.jit
 def _backward(
     program: tl.tensor,
     source: Source,
-    angles: Angles,
+    angles: Tables,
     length: tl.tensor,
     eps: tl.tensor | None,
     out: Gradient,
@@ -163,13 +163,14 @@ def _backward(
         if source.x is not None:
             x = xs[step].to(tl.float32)
         if eps is not None:
-            inverse_rms = tl.where(live, _inverse_rms(x, eps, HEAD), 0.0)  # Padding gives infinity if eps is 0.
+            inverse_rms = norm.inverse_rms(norm.sum_of_squares(x), eps, HEAD.dim)
+            inverse_rms = tl.where(live, inverse_rms, 0.0)  # Padding gives infinity if eps is 0.
             x *= inverse_rms
         if source.weight is not None:
             weight_grad += grad * x
             grad *= weight
         if eps is not None:
-            grad = (grad - x * (tl.sum(grad * x, 2, keep_dims=True) * (1.0 / HEAD.dim))) * inverse_rms
+            grad = norm.input_gradient(grad, x, inverse_rms, HEAD.dim)
         tl.store(rows + tile.channel, grad, live & tile.real)
     if out.weight is not None:
         total = tl.sum(tl.reshape(weight_grad, (1, TILING.tokens * TILING.heads, HEAD.slots)), 1, keep_dims=True)
@@ -177,18 +178,13 @@ def _backward(
 
 
 @triton.jit
-def _scale(x: tl.tensor, scales: tl.tensor, live: tl.tensor, HEAD: tl.constexpr, FNUZ: tl.constexpr) -> tl.tensor:
+def _scale(x: tl.tensor, scales: tl.tensor, live: tl.tensor, HEAD: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
     """Stores each group's scale, and divides by it."""
     GROUPS: tl.constexpr = HEAD.slots // HEAD.group_slots
     groups = tl.reshape(x, (x.shape[0], x.shape[1], GROUPS, HEAD.group_slots))
     first, real = _channels(tl.arange(0, GROUPS)[None, None, :] * HEAD.group_slots, HEAD)
-    inverse = fp8.store_scale(scales + first // HEAD.group, tl.max(fp8.magnitude(groups), 3), live & real, FNUZ)
+    inverse = casts.store_scale(scales + first // HEAD.group, tl.max(casts.magnitude(groups), 3), live & real, FORMAT)
     return tl.reshape(groups * inverse[:, :, :, None], x.shape)
-
-
-@triton.jit
-def _inverse_rms(x: tl.tensor, eps: tl.tensor, HEAD: tl.constexpr) -> tl.tensor:
-    return tl.rsqrt(tl.sum(x * x, 2, keep_dims=True) * (1.0 / HEAD.dim) + eps)
 
 
 @triton.jit
@@ -217,7 +213,7 @@ def _leads(channel: tl.tensor, HEAD: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _load_angles(
-    angles: Angles, tile: Tile, HEAD: tl.constexpr, TILING: tl.constexpr, INVERSE: tl.constexpr
+    angles: Tables, tile: Tile, HEAD: tl.constexpr, TILING: tl.constexpr, INVERSE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Each slot's cosine, the sine that multiplies its partner, and whether it turns."""
     token = tile.token + tl.arange(0, TILING.tokens)[:, None, None]
@@ -257,7 +253,7 @@ def _load_table(
 
 @triton.jit
 def _locate(program: tl.tensor, length: tl.tensor, HEAD: tl.constexpr, TILING: tl.constexpr) -> Tile:
-    """Programs run through heads, then tokens, then examples, as memory does."""
+    """Thread blocks run through heads, then tokens, then examples, as memory does."""
     HEADS: tl.constexpr = TILING.steps * TILING.heads
     ACROSS: tl.constexpr = (TILING.all_heads + HEADS - 1) // HEADS
     down = tl.cdiv(length, TILING.tokens)

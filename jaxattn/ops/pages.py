@@ -4,7 +4,9 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxattn.configs.pages import WritePagesConfig
-from jaxattn.lowering.pages.primitive import Operands, write, write_op
+from jaxattn.lowering.pages import plain
+from jaxattn.lowering.pages.operands import WriteOperands
+from jaxattn.lowering.pages.primitive import write_op
 from jaxattn.lowering.primitive import vary_together
 from jaxattn.lowering.quantize.operands import Quantized
 from jaxattn.lowering.serving.operands import Cache
@@ -25,7 +27,8 @@ def write_pages[Pages: (jax.Array, Quantized)](
 
     Args:
         pages: `[P, page_size, Hkv, D]`, plain or `Quantized`. Scales for each token are written with it. Scales for
-            the whole cache never change, and what they leave out of range saturates.
+            the whole cache never change: finite values that they leave out of range saturate, and an infinity
+            becomes NaN.
         x: `[..., Hkv, D]`, of the dtype of plain pages. `Quantized` pages quantise a plain `x`, and copy a `Quantized`
             one that has their dtypes and block.
         slots: `[...]`, each `page * page_size + row`. One that lies outside the cache, such as -1, is skipped. Slots
@@ -47,9 +50,9 @@ def write_pages[Pages: (jax.Array, Quantized)](
         target, fixed = Cache(target.rows), target.scales
     source = _already_quantised(new, old, target, group) if isinstance(new, Quantized) else Cache(new)
 
-    operands = Operands(target, source, slots, fixed)
+    operands = WriteOperands(target, source, slots, fixed)
     if implementation == "xla":
-        rows, scales = write_op.unbound(lambda x: write(x, group), operands, group, batch_rank=0)
+        rows, scales = write_op.unbound(lambda x: plain.write(x, group), operands, group, batch_rank=0)
     else:
         rows, scales = write_op(
             vary_together(operands), group, batch_rank=0, implementation=implementation, config=config

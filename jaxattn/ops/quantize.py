@@ -8,19 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn.configs.quantize import QuantizeConfig
+from jaxattn.formats import E8M0
 from jaxattn.lowering.primitive import vary_together
+from jaxattn.lowering.quantize import plain
 from jaxattn.lowering.quantize.operands import (
-    E8M0,
     FP8_DTYPES,
     SCALE_DTYPES,
     Quantized,
+    QuantizeOperands,
     Scheme,
     check_scales_shape,
     checked_block,
     fp8_dtype,
     scales_shape,
 )
-from jaxattn.lowering.quantize.primitive import Operands, quantize_op
+from jaxattn.lowering.quantize.primitive import quantize_op
 from jaxattn.ops import arguments
 from jaxattn.ops.derivatives import not_differentiable
 
@@ -44,7 +46,8 @@ def quantize(
         dtype: `float8_e4m3fn` or `float8_e4m3fnuz`. The default is `fp8_dtype()`.
         scale_dtype: With float32 a scale is `max(amax, 1e-12) / finfo(dtype).max`. With `float8_e8m0fnu` that is
             rounded up to a power of two.
-        scales: Scales to use instead, in the shape of the result's. Values that they leave out of range saturate.
+        scales: Scales to use instead, in the shape of the result's. Finite values that they leave out of range
+            saturate, and an infinity becomes NaN.
         implementation: `None`, `"triton"` for a kernel, or `"xla"` for plain JAX.
         config: Forces a tiling.
     """
@@ -60,11 +63,13 @@ def quantize(
         check_scales_shape(scales.shape, x.shape, block)
         scale_dtype = scales.dtype
 
-    scheme, sources = Scheme(block, dtype, scale_dtype), vary_together(Operands(x, scales))
+    scheme, sources = Scheme(block, dtype, scale_dtype), vary_together(QuantizeOperands(x, scales))
     operands = jax.lax.stop_gradient(sources)
     batch_rank = x.ndim - len(block)
     if implementation == "xla":
-        result = quantize_op.unbound(lambda given: scheme.apply(*given), operands, scheme, batch_rank=batch_rank)
+        result = quantize_op.unbound(
+            lambda given: plain.quantize(given.x, scheme, given.scales), operands, scheme, batch_rank=batch_rank
+        )
     else:
         result = quantize_op(operands, scheme, batch_rank=batch_rank, implementation=implementation, config=config)
     return not_differentiable(result, sources)
@@ -72,8 +77,8 @@ def quantize(
 
 def _given_scales(value: Any, scale_dtype: np.dtype) -> jax.Array:
     scales = arguments.array("scales", value, "floating")
-    if scales.dtype == E8M0:
+    if scales.dtype == E8M0.dtype:
         return scales
-    if scale_dtype == E8M0:
-        raise TypeError(f"scales are used as given, so they must be of scale_dtype, {E8M0}, got {scales.dtype}")
+    if scale_dtype == E8M0.dtype:
+        raise TypeError(f"scales are used as given, so they must be of scale_dtype, {E8M0.name}, got {scales.dtype}")
     return scales.astype(jnp.float32)

@@ -11,10 +11,11 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxattn.configs.rope import RopeConfig
+from jaxattn.formats import E8M0
 from jaxattn.lowering.primitive import sum_to, vary_together
-from jaxattn.lowering.quantize.operands import E8M0, FP8_DTYPES, SCALE_DTYPES, Quantized, Scheme
+from jaxattn.lowering.quantize.operands import FP8_DTYPES, SCALE_DTYPES, Quantized, Scheme
 from jaxattn.lowering.rope import plain
-from jaxattn.lowering.rope.plain import Angles, Operands, Options, Stream
+from jaxattn.lowering.rope.operands import Angles, RopeOperands, RopeOptions, Stream
 from jaxattn.lowering.rope.primitive import backward_op, forward_op, refuse_table_derivatives, rotation_op
 from jaxattn.ops import arguments
 from jaxattn.ops.derivatives import not_differentiable, reverse_only
@@ -51,7 +52,7 @@ def rope(
     arguments.check_implementation(implementation, config)
     arguments.check_config(config, RopeConfig)
     [x] = _heads(x=x)
-    operands = vary_together(Operands((Stream(x),), _angles(x, cos, sin, positions)))
+    operands = vary_together(RopeOperands((Stream(x),), _angles(x, cos, sin, positions)))
     options = _pairing(interleaved, rotate)
     if implementation == "xla":
         return _plain(operands, options)[0]
@@ -110,14 +111,14 @@ def qk_norm_rope_quant(
         schemes=_schemes(q, group_size, scale_dtype, q_dtype=q_dtype, k_dtype=k_dtype),
     )
     given = Stream(q, _weight("q_weight", q_weight, q)), Stream(k, _weight("k_weight", k_weight, k))
-    streams, angles = vary_together(Operands(given, _angles(q, cos, sin, positions)))
+    streams, angles = vary_together(RopeOperands(given, _angles(q, cos, sin, positions)))
 
     schemes = options.schemes
     inputs = tuple(jax.lax.stop_gradient(s) if scheme else s for s, scheme in zip(streams, schemes, strict=True))
     if implementation == "xla":
-        results = _plain(Operands(inputs, angles), options)
+        results = _plain(RopeOperands(inputs, angles), options)
     else:
-        results = _fused(reverse_only(Operands(inputs, angles)), options, implementation, config)
+        results = _fused(reverse_only(RopeOperands(inputs, angles)), options, implementation, config)
     q_out, k_out = (
         not_differentiable(jax.lax.stop_gradient(y), (stream, angles)) if isinstance(y, Quantized) else y
         for y, stream in zip(results, streams, strict=True)
@@ -125,21 +126,21 @@ def qk_norm_rope_quant(
     return q_out, k_out
 
 
-def _plain(operands: Operands, options: Options) -> list[Any]:
+def _plain(operands: RopeOperands, options: RopeOptions) -> list[Any]:
     function = functools.partial(plain.forward, options=options)
     return forward_op.unbound(function, operands, options, batch_rank=operands.angles.cos.ndim - 2)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
 def _fused(
-    operands: Operands, options: Options, implementation: arguments.Implementation, config: RopeConfig | None
+    operands: RopeOperands, options: RopeOptions, implementation: arguments.Implementation, config: RopeConfig | None
 ) -> list[Any]:
     batch_rank = operands.angles.cos.ndim - 2
     return forward_op(operands, options, batch_rank=batch_rank, implementation=implementation, config=config)
 
 
 def _fused_forward(
-    primals: Any, options: Options, implementation: arguments.Implementation, config: RopeConfig | None
+    primals: Any, options: RopeOptions, implementation: arguments.Implementation, config: RopeConfig | None
 ) -> Any:
     refuse_table_derivatives(table.perturbed for table in primals.angles[:2])
     operands = custom_vjp_primal_tree_values(primals)
@@ -155,7 +156,7 @@ def _fused_forward(
 
 
 def _fused_backward(
-    options: Options,
+    options: RopeOptions,
     implementation: arguments.Implementation,
     config: RopeConfig | None,
     residuals: Any,
@@ -166,7 +167,7 @@ def _fused_backward(
     gradients = [Stream(None), Stream(None)]
     if used:
         results = backward_op(
-            Operands(tuple(stream._replace(cotangent=cotangents[i]) for (i, *_), stream in used.items()), angles),
+            RopeOperands(tuple(stream._replace(cotangent=cotangents[i]) for (i, *_), stream in used.items()), angles),
             replace(options, schemes=(None,) * len(used), weight_gradients=tuple(wanted for _, wanted, _ in used)),
             batch_rank=angles.cos.ndim - 2,
             implementation=implementation,
@@ -174,7 +175,7 @@ def _fused_backward(
         )
         for ((i, wanted, like), stream), (x, weight) in zip(used.items(), results, strict=True):
             gradients[i] = Stream(sum_to(x, like), sum_to(weight, stream.weight) if wanted else None)
-    return (Operands(tuple(gradients), None),)  # type: ignore[arg-type]
+    return (RopeOperands(tuple(gradients), None),)  # type: ignore[arg-type]
 
 
 _fused.defvjp(_fused_forward, _fused_backward, symbolic_zeros=True)
@@ -232,10 +233,10 @@ def _weight(name: str, value: Any, x: jax.Array) -> jax.Array | None:
     return _shared(weight, x)
 
 
-def _pairing(interleaved: Any, rotate: Any) -> Options:
+def _pairing(interleaved: Any, rotate: Any) -> RopeOptions:
     if not isinstance(rotate, str) or rotate not in ("first", "last"):
         raise ValueError(f'rotate must be "first" or "last", got {rotate!r}')
-    return Options(arguments.flag("interleaved", interleaved), last=rotate == "last")
+    return RopeOptions(arguments.flag("interleaved", interleaved), last=rotate == "last")
 
 
 def _eps(norm: Any, eps: Any) -> float | None:
@@ -260,7 +261,7 @@ def _schemes(x: jax.Array, group_size: Any, scale_dtype: Any, **named: Any) -> t
         x.dtype if value is None else arguments.one_of(name, value, (*FP8_DTYPES, x.dtype))
         for name, value in named.items()
     ]
-    if all(dtype == x.dtype for dtype in dtypes) and (group_size is not None or scale_dtype == E8M0):
+    if all(dtype == x.dtype for dtype in dtypes) and (group_size is not None or scale_dtype == E8M0.dtype):
         option = f"scale_dtype={scale_dtype}" if group_size is None else f"group_size={group_size}"
         raise ValueError(f"{option} needs an FP8 type in q_dtype or k_dtype, and neither has one")
     block = (group_size and int(group_size),)

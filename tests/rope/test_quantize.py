@@ -72,7 +72,7 @@ def test_extreme_values_stay_finite(dtype, scale_dtype, implementation):
 def test_every_rounding_boundary_is_exact_and_large_values_saturate(dtype, implementation):
     every = np.arange(2**16, dtype=np.uint16).view(jnp.bfloat16).astype(np.float32)
     near = every[(np.abs(every) > 2.0**-13) & (np.abs(every) < 1024)]
-    x = np.concatenate([near, np.nextafter(near, 0), np.nextafter(near, 2 * near), np.float32([np.inf, -3e38, np.nan])])
+    x = np.concatenate([near, np.nextafter(near, 0), np.nextafter(near, 2 * near), np.float32([3e38, -3e38, np.nan])])
     got = jitted(x, (None,), np.ones(1, np.float32), dtype=dtype, implementation=implementation)
     np.testing.assert_array_equal(oracle.steps(f64(got.values), dtype), oracle.steps(f64(x), dtype))
 
@@ -92,6 +92,14 @@ def test_nan_and_infinity_spoil_only_their_own_block(scale_dtype, implementation
     x = np.float32([[1, np.nan, 2, 3], [4, 5, -np.inf, 6]])
     got = jitted(x, (2,), scale_dtype=scale_dtype, implementation=implementation).dequantize()
     np.testing.assert_array_equal(np.isnan(got), [[True, True, False, False], [False, False, True, True]])
+
+
+@IMPLEMENTATIONS
+@FLAVOURS
+def test_given_scales_make_nan_of_an_infinity_and_of_a_scale_of_zero(dtype, implementation):
+    x, scales = np.float32([[np.inf, -np.inf, 1e9, 1], [1, 0, -1, 2]]), np.float32([[0.5], [0]])
+    got = jitted(x, (None,), scales, dtype=dtype, implementation=implementation).dequantize()
+    np.testing.assert_array_equal(got, [[np.nan, np.nan, float(jnp.finfo(dtype).max) / 2, 1], [np.nan] * 4])
 
 
 @IMPLEMENTATIONS

@@ -1,29 +1,28 @@
-"""FP8 arrays with their scales, and quantisation in plain JAX."""
+"""Quantised arrays, the shapes of their blocks, and what `quantize` is given."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn.configs.architectures import Architecture
+from jaxattn import formats
 from jaxattn.configs.tiles import cdiv
 from jaxattn.lowering.runtime import target
-from jaxattn.lowering.runtime.records import Output
 
 type Block = tuple[int | None, ...]
 
-E4M3, E4M3_FNUZ, E8M0 = map(np.dtype, (jnp.float8_e4m3fn, jnp.float8_e4m3fnuz, jnp.float8_e8m0fnu))
-FP8_DTYPES = (E4M3, E4M3_FNUZ)
-SCALE_DTYPES = (np.dtype(np.float32), E8M0)
-SMALLEST_AMAX = 1e-12
+E4M3_FNUZ = formats.E4M3_FNUZ.dtype
+FP8_DTYPES = tuple(flavour.dtype for flavour in formats.FP8)
+SCALE_DTYPES = tuple(scale.dtype for scale in formats.SCALES)
 
 
 def fp8_dtype() -> np.dtype:
     """The device's own FP8 type: `float8_e4m3fnuz` on gfx942, and `float8_e4m3fn` everywhere else."""
-    return E4M3_FNUZ if target.current().likeliest.fp8 == E4M3_FNUZ.name else E4M3
+    return np.dtype(target.current().likeliest.fp8 or formats.E4M3.name)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -64,7 +63,7 @@ class Quantized:
         if not jnp.issubdtype(dtype, jnp.floating) or jnp.dtype(dtype).itemsize == 1:
             raise TypeError(f"dtype must be a floating type of 16 bits or more, got {jnp.dtype(dtype)}")
         self._check()  # Mapping over the leaves may have broken the shapes.
-        return (self.values.astype(jnp.float32) * _spread(self.scales, self.shape, self.block)).astype(dtype)
+        return (self.values.astype(jnp.float32) * spread(self.scales, self.shape, self.block)).astype(dtype)
 
     def _check(self) -> None:
         if self.dtype not in FP8_DTYPES:
@@ -81,6 +80,15 @@ class Quantized:
         self = object.__new__(cls)  # Unchecked: transformations put all sorts of things in the leaves.
         vars(self).update(values=leaves[0], scales=leaves[1], block=block)
         return self
+
+
+jax.export.register_pytree_node_serialization(
+    Quantized,
+    serialized_name="jaxattn.Quantized",
+    serialize_auxdata=lambda block: json.dumps(block).encode(),
+    deserialize_auxdata=lambda text: tuple(json.loads(text)),
+    from_children=Quantized.tree_unflatten,
+)
 
 
 def checked_block(block: Any) -> Block:
@@ -102,7 +110,8 @@ def _full(block: Block, shape: tuple[int, ...]) -> Block:
 
 def block_sizes(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
     """A block's extent on every axis."""
-    return tuple(max(min(size or n, n), 1) for n, size in zip(shape, _full(block, shape), strict=True))
+    sizes = zip(shape, _full(block, shape), strict=True)
+    return tuple(jax.core.max_dim(jax.core.min_dim(size or n, n), 1) for n, size in sizes)  # `n` may be symbolic.
 
 
 def scales_shape(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
@@ -126,53 +135,22 @@ class Scheme:
         scales = jax.ShapeDtypeStruct(scales_shape(shape, self.block), self.scale_dtype)
         return Quantized(jax.ShapeDtypeStruct(shape, self.dtype), scales, self.block)
 
-    def outputs(self, shape: tuple[int, ...], arch: Architecture) -> tuple[Output, Output]:
-        """A kernel's values and scales. Triton has no e8m0, and refuses or emulates a flavour that the chip lacks."""
-        values = Output(shape, self.dtype if arch.fp8 == self.dtype.name else jnp.uint8)
-        return values, Output(scales_shape(shape, self.block), jnp.uint8 if self.scale_dtype == E8M0 else jnp.float32)
 
-    def wrap(self, values: jax.Array, scales: jax.Array) -> Quantized:
-        """From what a kernel wrote."""
-        bitcast = jax.lax.bitcast_convert_type
-        return Quantized(bitcast(values, self.dtype), bitcast(scales, self.scale_dtype), self.block)
-
-    def find_scales(self, x: jax.Array, mesh_axes: tuple[Any, ...] = ()) -> jax.Array:
-        """For blocks that continue on the other devices along `mesh_axes`."""
-        amax = jnp.abs(_in_blocks(x, self.block)).max(range(1, 2 * x.ndim, 2), initial=0).astype(jnp.float32)
-        if mesh_axes:  # As integers, whose maximum keeps a NaN on every backend.
-            amax = jax.lax.pmax(jnp.abs(amax).view(jnp.int32), mesh_axes).view(jnp.float32)
-        amax, largest = jnp.maximum(amax, SMALLEST_AMAX), np.float32(jnp.finfo(self.dtype).max)
-        if self.scale_dtype != E8M0:
-            return amax / largest
-        # ceil(log2(amax / largest)), in integers: a rounded quotient could land on the power of two below.
-        exponent = (amax.view(jnp.int32) - largest.view(np.int32) + 0x7FFFFF) >> 23
-        return jnp.where(jnp.isfinite(amax), 127 + exponent, 0xFF).astype(jnp.uint8).view(E8M0)
-
-    def apply(self, x: jax.Array, scales: jax.Array | None = None) -> Quantized:
-        """Quantises in plain JAX."""
-        scales = self.find_scales(x) if scales is None else scales
-        largest = float(jnp.finfo(self.dtype).max)
-        values = jnp.clip(x.astype(jnp.float32) / _spread(scales, x.shape, self.block), -largest, largest)
-        # On a GPU, XLA would drop this rounding if the same program widened the values again.
-        return Quantized(jax.lax.optimization_barrier(values.astype(self.dtype)), scales, self.block)
+class QuantizeOperands(NamedTuple):
+    x: jax.Array
+    scales: jax.Array | None
+    """To use as they are."""
 
 
-def _split_shape(shape: tuple[int, ...], block: Block) -> list[tuple[int, int]]:
+def split_shape(shape: tuple[int, ...], block: Block) -> list[tuple[int, int]]:
     """The number of blocks and their size, for each axis."""
     return list(zip(scales_shape(shape, block), block_sizes(shape, block), strict=True))
 
 
-def _in_blocks(x: jax.Array, block: Block) -> jax.Array:
-    """Splits each axis in two, padding its last block with zeros."""
-    split = _split_shape(x.shape, block)
-    padded = jnp.pad(x, [(0, count * size - n) for (count, size), n in zip(split, x.shape, strict=True)])
-    return padded.reshape([n for pair in split for n in pair])
-
-
-def _spread(scales: jax.Array, shape: tuple[int, ...], block: Block) -> jax.Array:
+def spread(scales: jax.Array, shape: tuple[int, ...], block: Block) -> jax.Array:
     """Each element's scale, in fp32."""
-    split = _split_shape(shape, block)
-    spread = jax.lax.broadcast_in_dim(
+    split = split_shape(shape, block)
+    each = jax.lax.broadcast_in_dim(
         scales.astype(jnp.float32), [n for pair in split for n in pair], range(0, 2 * len(shape), 2)
     )
-    return jax.lax.slice(spread.reshape([count * size for count, size in split]), [0] * len(shape), shape)
+    return jax.lax.slice(each.reshape([count * size for count, size in split]), [0] * len(shape), shape)

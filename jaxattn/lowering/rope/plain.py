@@ -1,61 +1,23 @@
-"""What the RoPE ops are given, and what they mean in plain JAX."""
-
-from dataclasses import dataclass
-from typing import NamedTuple
+"""The RoPE ops in plain JAX."""
 
 import jax
 import jax.numpy as jnp
 
-from jaxattn.lowering.quantize.operands import Quantized, Scheme
+from jaxattn.lowering.quantize.operands import Quantized
+from jaxattn.lowering.quantize.plain import quantize
+from jaxattn.lowering.rope.operands import Angles, RopeOperands, RopeOptions
 
 
-class Stream(NamedTuple):
-    """q or k."""
-
-    x: jax.Array | None
-    """`[..., S, H, D]`. A gradient goes without it if there is neither norm nor weight."""
-    weight: jax.Array | None = None
-    """`[..., D]`"""
-    cotangent: jax.Array | None = None
-
-
-class Angles(NamedTuple):
-    cos: jax.Array
-    """`[..., max_position, R / 2]`"""
-    sin: jax.Array
-    positions: jax.Array | None
-    """`[..., S]`, int32"""
-
-
-class Operands(NamedTuple):
-    streams: tuple[Stream, ...]
-    angles: Angles
-
-
-@dataclass(frozen=True)
-class Options:
-    interleaved: bool
-    last: bool
-    """Whether the last channels turn, and not the first."""
-    eps: float | None = None
-    """None if there is no norm."""
-    schemes: tuple[Scheme | None, ...] = (None,)
-    """One for each stream."""
-    inverse: bool = False
-    """Turn backwards."""
-    weight_gradients: tuple[bool, ...] = ()
-
-
-def forward(operands: Operands, options: Options) -> list[jax.Array | Quantized]:
+def forward(operands: RopeOperands, options: RopeOptions) -> list[jax.Array | Quantized]:
     results: list[jax.Array | Quantized] = []
     for (x, weight, _), scheme in zip(operands.streams, options.schemes, strict=True):
         assert x is not None
         y = transform(x, weight, operands.angles, options)
-        results.append(scheme.apply(y) if scheme else y.astype(x.dtype))
+        results.append(quantize(y, scheme) if scheme else y.astype(x.dtype))
     return results
 
 
-def transform(x: jax.Array, weight: jax.Array | None, angles: Angles, options: Options) -> jax.Array:
+def transform(x: jax.Array, weight: jax.Array | None, angles: Angles, options: RopeOptions) -> jax.Array:
     """Norm, weight and rotation, in fp32."""
     x = x.astype(jnp.float32)
     if options.eps is not None:

@@ -9,25 +9,21 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from jaxattn.configs.architectures import Architecture
-from jaxattn.configs.rope import RopeConfig, RopeProblem, Tiling, head_layout, rule
+from jaxattn.configs.rope import RopeConfig, RopeProblem, head_layout, rule
 from jaxattn.configs.selection import Family, Registry
 from jaxattn.lowering.primitive import Call, Op, Run, sum_to
-from jaxattn.lowering.quantize.operands import E4M3_FNUZ
 from jaxattn.lowering.rope import plain
-from jaxattn.lowering.rope.plain import Angles, Operands, Options, Stream
-from jaxattn.lowering.runtime.batch import example_table
-from jaxattn.lowering.runtime.launch import launch
-from jaxattn.lowering.runtime.records import Output
+from jaxattn.lowering.rope.operands import Angles, RopeOperands, RopeOptions, Stream
 from jaxattn.lowering.sharding.division import Axes, Division
 
 
 class _RopeOp(Op):
-    """Takes `Operands` and `Options`, and gives one result for each stream."""
+    """Takes `RopeOperands` and `RopeOptions`, and gives one result for each stream."""
 
     registry = Registry([Family(RopeConfig, rule, "jaxattn.lowering.rope.launches")])
 
-    def problem(self, operands: Operands, call: Call) -> RopeProblem:
-        options: Options = call.options
+    def problem(self, operands: RopeOperands, call: Call) -> RopeProblem:
+        options: RopeOptions = call.options
         arrays = _arrays(operands, call)
         length, _, dim = arrays[0].shape[-3:]
         rotary = 2 * operands.angles.cos.shape[-1]
@@ -43,12 +39,12 @@ class _RopeOp(Op):
             quantised=options.schemes[0] is not None,
         )
 
-    def axes(self, operands: Operands, call: Call) -> tuple[Any, Any]:
+    def axes(self, operands: RopeOperands, call: Call) -> tuple[Any, Any]:
         each = [Axes(("tokens", f"heads{number}")) for number in range(len(operands.streams))]
         streams = tuple(Stream._make([axes, Axes(), axes]) for axes in each)
-        return Operands(streams, Angles._make([Axes(), Axes(), Axes(("tokens",))])), each
+        return RopeOperands(streams, Angles._make([Axes(), Axes(), Axes(("tokens",))])), each
 
-    def on_shard(self, operands: Operands, call: Call, division: Division, run: Run) -> Any:
+    def on_shard(self, operands: RopeOperands, call: Call, division: Division, run: Run) -> Any:
         if operands.angles.positions is None and division.parts("tokens") > 1:
             length = _arrays(operands, call)[0].shape[-3]
             positions = jax.lax.axis_index(division.over("tokens")) * length + jnp.arange(length, dtype=jnp.int32)
@@ -56,91 +52,34 @@ class _RopeOp(Op):
             operands = operands._replace(angles=operands.angles._replace(positions=positions))
         return run(operands, call)
 
-    def _tilings(self, operands: Operands, call: Call, config: RopeConfig) -> list[Tiling]:
-        return [
-            config.tiling(x.shape[-2], x.shape[-3])._replace(fnuz=scheme is not None and scheme.dtype == E4M3_FNUZ)
-            for x, scheme in zip(_arrays(operands, call), call.options.schemes, strict=True)
-        ]
-
-    def _launch(
-        self,
-        kernel: Any,
-        operands: Operands,
-        call: Call,
-        config: RopeConfig,
-        arch: Architecture,
-        outputs: list[Any],
-        **extra: Any,
-    ) -> Any:
-        """Returns `outputs`, filled in."""
-        from jaxattn.kernels.rope import Angles as Tables
-        from jaxattn.kernels.rope import Operand, Source
-
-        batch, problem = call.batch(operands), self.problem(operands, call)
-
-        def operand(x: jax.Array | None) -> Operand | None:
-            if x is None:
-                return None
-            if math.prod(x.shape[: len(batch)]) == 1:
-                return Operand(x, 0, None)
-            return Operand(x, 1, example_table(x.shape, batch))
-
-        def q_and_k(items: list[Any], q: str, k: str) -> dict[str, Any]:
-            return {q: items[0], k: items[1] if len(items) > 1 else None}
-
-        tilings = self._tilings(operands, call, config)
-        programs = [problem.examples * tiling.programs(problem.length) for tiling in tilings]
-        cos, sin, positions = map(operand, operands.angles)
-        assert cos is not None and sin is not None
-        results = launch(
-            *(kernel, sum(programs), arch, {"num_warps": config.warps}),
-            **q_and_k([Source(*map(operand, stream)) for stream in operands.streams], "q", "k"),
-            angles=Tables(cos, sin, operands.angles.cos.shape[-2], positions),
-            length=problem.length,
-            eps=call.options.eps,
-            q_programs=programs[0],
-            **q_and_k(outputs, "q_out", "k_out"),
-            HEAD=problem.layout,
-            **q_and_k(tilings, "Q", "K"),
-            **extra,
-        )
-        return jax.tree.unflatten(jax.tree.structure(outputs), results)
+    def _launcher(self, operands: RopeOperands, call: Call, config: RopeConfig, arch: Architecture) -> Any:
+        problem = self.problem(operands, call)
+        return self.launches(config).RopeLauncher(operands, call.options, call.batch(operands), problem, config, arch)
 
 
-def _arrays(operands: Operands, call: Call) -> list[jax.ShapeDtypeStruct]:
+def _arrays(operands: RopeOperands, call: Call) -> list[jax.ShapeDtypeStruct]:
     """The shape and dtype of each stream, with the whole batch."""
     batch = call.batch(operands)
     arrays: list[Any] = [stream.cotangent if stream.x is None else stream.x for stream in operands.streams]
     return [jax.ShapeDtypeStruct((*batch, *x.shape[-3:]), x.dtype) for x in arrays]
 
 
-class Forward(_RopeOp):
+class RopeForward(_RopeOp):
     name = "qk_norm_rope_quant"
 
-    def results(self, operands: Operands, call: Call) -> list[Any]:
+    def results(self, operands: RopeOperands, call: Call) -> list[Any]:
         pairs = zip(_arrays(operands, call), call.options.schemes, strict=True)
         return [scheme.abstract(x.shape) if scheme else x for x, scheme in pairs]
 
-    def plain(self, operands: Operands, call: Call) -> list[Any]:
+    def plain(self, operands: RopeOperands, call: Call) -> list[Any]:
         results = plain.forward(operands, call.options)
         return jax.tree.map(lambda y, full: jnp.broadcast_to(y, full.shape), results, self.results(operands, call))
 
-    def kernels(self, operands: Operands, call: Call, config: RopeConfig, arch: Architecture) -> list[Any]:
-        from jaxattn.kernels.rope import Result, rope_forward
-
-        schemes = call.options.schemes
-        outputs = [
-            Result(*scheme.outputs(y.shape, arch)) if scheme else Result(Output(y.shape, y.dtype), None)
-            for y, scheme in zip(self.results(operands, call), schemes, strict=True)
-        ]
-        results = self._launch(rope_forward, operands, call, config, arch, outputs, INVERSE=call.options.inverse)
-        return [
-            scheme.wrap(values, scales) if scheme else values
-            for (values, scales), scheme in zip(results, schemes, strict=True)
-        ]
+    def kernels(self, operands: RopeOperands, call: Call, config: RopeConfig, arch: Architecture) -> list[Any]:
+        return self._launcher(operands, call, config, arch).forward(self.results(operands, call))
 
 
-class Rotation(Forward):
+class Rotation(RopeForward):
     """One stream that is only turned. That is linear, and its transpose turns back, so it has every derivative."""
 
     name = "rope"
@@ -162,22 +101,22 @@ class Rotation(Forward):
         return [grad, *[None] * len(angles)]
 
 
-class Backward(_RopeOp):
+class RopeBackward(_RopeOp):
     """A result is the gradient of x, and that of the weight if wanted: in fp32, with one row for each example."""
 
     name = "qk_norm_rope_backward"
 
-    def results(self, operands: Operands, call: Call) -> list[Any]:
+    def results(self, operands: RopeOperands, call: Call) -> list[Any]:
         return [
             (x, jax.ShapeDtypeStruct((*x.shape[:-3], x.shape[-1]), jnp.float32) if wanted else None)
             for x, wanted in zip(_arrays(operands, call), call.options.weight_gradients, strict=True)
         ]
 
-    def axes(self, operands: Operands, call: Call) -> tuple[Any, Any]:
+    def axes(self, operands: RopeOperands, call: Call) -> tuple[Any, Any]:
         given, each = super().axes(operands, call)
         return given, [(axes, Axes(summed=axes.names)) for axes in each]
 
-    def plain(self, operands: Operands, call: Call) -> list[Any]:
+    def plain(self, operands: RopeOperands, call: Call) -> list[Any]:
         def gradients(stream: Any, full: jax.ShapeDtypeStruct, wanted: bool) -> Any:
             x = jnp.broadcast_to(stream.cotangent if stream.x is None else stream.x, full.shape)
             weight = stream.weight
@@ -189,17 +128,8 @@ class Backward(_RopeOp):
 
         return list(map(gradients, operands.streams, _arrays(operands, call), call.options.weight_gradients))
 
-    def kernels(self, operands: Operands, call: Call, config: RopeConfig, arch: Architecture) -> list[Any]:
-        from jaxattn.kernels.rope import Gradient, rope_backward
-
-        outputs = []
-        for (x, weight), tiling in zip(
-            self.results(operands, call), self._tilings(operands, call, config), strict=True
-        ):
-            partial_sums = Output((*x.shape[:-3], tiling.programs(x.shape[-3]), x.shape[-1]), jnp.float32)
-            outputs.append(Gradient(Output(x.shape, x.dtype), None if weight is None else partial_sums))
-        results = self._launch(rope_backward, operands, call, config, arch, outputs)
-        return [(x, None if partial_sums is None else partial_sums.sum(-2)) for x, partial_sums in results]
+    def kernels(self, operands: RopeOperands, call: Call, config: RopeConfig, arch: Architecture) -> list[Any]:
+        return self._launcher(operands, call, config, arch).backward(self.results(operands, call))
 
 
 def refuse_table_derivatives(perturbed: Any) -> None:
@@ -210,4 +140,4 @@ def refuse_table_derivatives(perturbed: Any) -> None:
             )
 
 
-forward_op, rotation_op, backward_op = Forward(), Rotation(), Backward()
+forward_op, rotation_op, backward_op = RopeForward(), Rotation(), RopeBackward()

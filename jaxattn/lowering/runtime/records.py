@@ -52,13 +52,6 @@ class Updated:
 
 
 @dataclass(frozen=True)
-class Bytes:
-    """An array or `Updated` of a one-byte type, which the kernel sees as uint8. XLA might copy it to do that."""
-
-    base: Any
-
-
-@dataclass(frozen=True)
 class Descriptor:
     """An array, `Output` or `Updated`, handed to Hopper's copy engine (TMA). Strides count elements."""
 
@@ -83,6 +76,7 @@ class Buffer:
     result: int | None
     zeroed: bool = False
     as_bytes: bool = False
+    """Whether its format is one that the chip lacks. A bitcast around the launch might make XLA copy the array."""
 
     @property
     def element(self) -> np.dtype:

@@ -22,7 +22,7 @@ from jaxattn.lowering.quantize.operands import E4M3_FNUZ
 from jaxattn.lowering.runtime.batch import example_table
 from jaxattn.lowering.runtime.launch import launch
 from jaxattn.lowering.runtime.records import L2_LINE, Output, Updated, compiler_options
-from jaxattn.lowering.serving.operands import Cache, readable
+from jaxattn.lowering.serving.operands import Cache
 from jaxattn.lowering.serving.runs import cut, namespace, running_sum
 
 type DecodeConfig = DecodeAttention | HopperLatentAttention
@@ -56,9 +56,7 @@ def decode(
     plan = _plan(cut(runs, tokens, q.shape[-3]), batch, config)
 
     def store(cache: Cache | None) -> Any:
-        return cache and Store(
-            *(x if x is None else Operand(readable(x, arch), example_table(x.shape, batch)) for x in cache)
-        )
+        return cache and Store(*(x if x is None else Operand(x, example_table(x.shape, batch)) for x in cache))
 
     listed = (None,) * 3 if table is None else (layout.operand(table), *table.shape[-2:])
     rows, slots = (math.prod(batch), *q.shape[-3:-1]), (2 * config.shares, packing.lanes, tokens * heads)

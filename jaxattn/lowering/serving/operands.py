@@ -7,9 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn.configs.architectures import Architecture
 from jaxattn.kernels.attention.decode.records import Run
-from jaxattn.lowering.runtime.records import Bytes, Updated
 
 
 class Cache(NamedTuple):
@@ -51,12 +49,6 @@ class Options:
     """The channels that share a scale, in the keys and in the values."""
     exact: bool
     """Whether fp32 products must be true fp32."""
-
-
-def readable(x: Any, arch: Architecture) -> Any:
-    """An array or `Updated` for a kernel. Triton has no e8m0, and refuses or emulates FP8 that the chip lacks."""
-    array = x.array if isinstance(x, Updated) else x
-    return Bytes(x) if x is not None and array.dtype.itemsize == 1 and array.dtype.name != arch.fp8 else x
 
 
 def runs_of(operands: Operands, options: Options) -> Run:

@@ -1,0 +1,48 @@
+"""`write_pages` in plain JAX."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxattn.lowering.pages.operands import WriteOperands
+from jaxattn.lowering.quantize.operands import Scheme
+from jaxattn.lowering.quantize.plain import quantize
+from jaxattn.lowering.serving.operands import Cache
+
+
+def write(operands: WriteOperands, group: int) -> Cache:
+    """For operands with no batch axes. `group` channels share a scale."""
+    pages, x, slots, fixed = operands
+    count, page_size, heads, _ = pages.rows.shape
+    if pages.rows.size == 0 or slots.size == 0:
+        return pages
+    x, slots = jax.tree.map(lambda a: a.reshape(slots.size, *a.shape[-2:]), x), slots.ravel()
+    if x.rows.dtype != pages.rows.dtype:
+        scales = None if fixed is None else jnp.broadcast_to(fixed[0], (slots.size, heads, fixed.shape[-1]))
+        scheme = Scheme((group,), pages.rows.dtype, (pages.scales if fixed is None else fixed).dtype)
+        quantised = quantize(x.rows, scheme, scales)
+        x = Cache(quantised.values, quantised.scales if fixed is None else None)
+    place = jnp.where(slots < 0, count, slots // page_size), slots % page_size
+
+    def store(old: jax.Array, new: jax.Array) -> jax.Array:
+        return jax.lax.platform_dependent(
+            old, new, *place, default=_scatter, cpu=_row_by_row if old.dtype.itemsize == 1 else _scatter
+        )
+
+    return jax.tree.map(store, pages, x)
+
+
+def _scatter(old: jax.Array, new: jax.Array, page: jax.Array, row: jax.Array) -> jax.Array:
+    return old.at[page, row].set(new, mode="drop")
+
+
+def _row_by_row(old: jax.Array, new: jax.Array, page: jax.Array, row: jax.Array) -> jax.Array:
+    """To scatter FP8, XLA on a CPU widens the whole array."""
+    order = jnp.argsort(page >= len(old))
+
+    def one(i: jax.Array, old: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_update_slice(
+            old, new[order[i]][None, None], (page[order[i]], row[order[i]], *np.zeros(2, np.int32))
+        )
+
+    return jax.lax.fori_loop(0, (page < len(old)).sum(), one, old)
