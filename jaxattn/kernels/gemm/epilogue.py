@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from jaxattn.kernels.gemm.tiles import Batched, of_example
+from jaxattn.kernels.batch import Batched, example_start
 
 
 @triton.jit
@@ -14,7 +14,7 @@ def _times_sigmoid(x: tl.tensor, of: tl.tensor) -> tl.tensor:
 @triton.jit
 def biased(x: tl.tensor, bias: Batched, example: tl.tensor, columns: tl.tensor, inside: tl.tensor) -> tl.tensor:
     if bias is not None:
-        x += tl.load(of_example(bias, example) + columns, inside, other=0.0).to(tl.float32)[None, :]
+        x += tl.load(example_start(bias, example) + columns, inside, other=0.0).to(tl.float32)[None, :]
     return x
 
 

@@ -12,6 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from jaxattn.kernels.gemm.epilogue import finished
 from jaxattn.kernels.gemm.tiles import SCALE_BLOCK, Grid, Scales, Tile, locate, scale_pointers
+from jaxattn.kernels.hopper import product_layout, shared_layout
 from jaxattn.kernels.pipeline import Ring, await_full, make_ring, release, reserve, stage
 
 ROWS = gl.constexpr(64)
@@ -53,16 +54,6 @@ class Extras(NamedTuple):
 
 
 @gluon.constexpr_function
-def shared_layout(columns: int, bits: int, rank: int = 2) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(min(128, columns * bits // 8), bits, rank=rank)
-
-
-@gluon.constexpr_function
-def _product_layout(columns: int, bits: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // bits])
-
-
-@gluon.constexpr_function
 def _step_bytes(a: tma.tensor_descriptor, b: tuple, groups: int) -> int:
     return groups * a.block_type.nbytes + sum(part.block_type.nbytes for part in b)
 
@@ -71,7 +62,7 @@ def _step_bytes(a: tma.tensor_descriptor, b: tuple, groups: int) -> int:
 def _allocate(
     dtype: gl.constexpr, COUNT: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(dtype, [COUNT, HEIGHT, WIDTH], shared_layout(WIDTH, dtype.primitive_bitwidth))
+    return gl.allocate_shared_memory(dtype, [COUNT, HEIGHT, WIDTH], shared_layout(WIDTH, 2, dtype.primitive_bitwidth))
 
 
 @gluon.jit
@@ -120,7 +111,7 @@ def _load(a: tma.tensor_descriptor, b: gl.tuple, queue: Queue, extras: Extras, g
 @gluon.jit
 def _zeros(queue: Queue, PART: gl.constexpr, plan: gl.constexpr) -> gl.tensor:
     WIDTH: gl.constexpr = plan.widths[PART % len(plan.widths)]
-    return gl.zeros([ROWS, WIDTH], gl.float32, _product_layout(WIDTH, queue.b[0].dtype.primitive_bitwidth))
+    return gl.zeros([ROWS, WIDTH], gl.float32, product_layout(WIDTH, queue.b[0].dtype.primitive_bitwidth))
 
 
 @gluon.jit
@@ -138,7 +129,7 @@ def _product(queue: Queue, n: gl.tensor, tile: Tile, GROUP: gl.constexpr, plan: 
     """One step's MMAs are always queued behind the last's, so the tensor cores never wait for this warpgroup."""
     PARTS: gl.constexpr = len(queue.b)
     # A wait must name some tensor, and the accumulators are still in flight.
-    nothing = gl.zeros([ROWS, 8], gl.float32, _product_layout(8, 16))
+    nothing = gl.zeros([ROWS, 8], gl.float32, product_layout(8, 16))
     await_full(queue.ring, n)
     acc = ()
     for part in gl.static_range(PARTS):

@@ -5,10 +5,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from jaxattn.kernels.batch import Batched, example_start
 from jaxattn.kernels.chiplets import chiplet_order
 from jaxattn.kernels.fp8 import decode
 from jaxattn.kernels.gemm.epilogue import finished
-from jaxattn.kernels.gemm.tiles import SCALE_BLOCK, Batched, Grid, Scales, locate, of_example, scale_pointers
+from jaxattn.kernels.gemm.tiles import SCALE_BLOCK, Grid, Scales, locate, scale_pointers
 
 
 class Plan(NamedTuple):
@@ -73,8 +74,8 @@ def gemm(
         starts = (tl.arange(0, plan.slices) * plan.block_k)[:, None, None]
         zeros = tl.zeros([plan.slices, plan.block_m, plan.block_n], tl.float32)
     a_depth, b_depth = starts + tl.arange(0, plan.block_k)[None, :], starts + tl.arange(0, plan.block_k)[:, None]
-    a_first = of_example(a, tile.example) + _offsets(rows, a_depth, grid.m, grid.k, plan.transpose_a)
-    b_first = of_example(b, tile.example) + _offsets(columns, b_depth, width, grid.k, not plan.transpose_b)
+    a_first = example_start(a, tile.example) + _offsets(rows, a_depth, grid.m, grid.k, plan.transpose_a)
+    b_first = example_start(b, tile.example) + _offsets(columns, b_depth, width, grid.k, not plan.transpose_b)
 
     acc = (zeros,) * HALVES
     for step in range(tile.first, tile.stop):

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from jaxattn.kernels.batch import Batched, example_start
+
 SCALE_BLOCK = tl.constexpr(128)
 
 
@@ -35,14 +37,6 @@ class Tile(NamedTuple):
     """It takes the steps along K from `first` to before `stop`: at least one."""
 
 
-class Batched(NamedTuple):
-    data: tl.tensor
-    size: int
-    """Of one example, or 0 if all share one."""
-    places: tl.tensor
-    """Each example's place in `data`, or None if that is its own number."""
-
-
 class Scales(NamedTuple):
     """The scale of row (or column) `i` at depth `k` is at `(i >> shift) * stride + k // 128 * depth_stride`."""
 
@@ -65,15 +59,7 @@ def locate(index: tl.tensor, grid: Grid, BLOCK_M: tl.constexpr, BLOCK_N: tl.cons
 
 
 @triton.jit
-def of_example(x: Batched, example: tl.tensor) -> tl.tensor:
-    if x.places is not None:
-        example = tl.load(x.places + example)
-    return x.data + example.to(tl.int64) * x.size
-
-
-@triton.jit
 def scale_pointers(scales: Scales, example: tl.tensor, index: tl.tensor, size: tl.tensor) -> tl.tensor:
     """At depth 0. An index past `size` reads the last scale, so that no load needs a mask."""
-    return (
-        of_example(scales.array, example) + (tl.minimum(index, size - 1) >> scales.shift).to(tl.int64) * scales.stride
-    )
+    first = example_start(scales.array, example)
+    return first + (tl.minimum(index, size - 1) >> scales.shift).to(tl.int64) * scales.stride

@@ -14,8 +14,10 @@ from jaxattn.configs.gemm.hopper import HopperGemm
 from jaxattn.configs.gemm.portable import PortableGemm
 from jaxattn.configs.gemm.problem import SCALE_BLOCK, GemmProblem
 from jaxattn.configs.tiles import cdiv, power_of_two
+from jaxattn.kernels.batch import Batched
 from jaxattn.kernels.gemm import epilogue, hopper, portable
-from jaxattn.kernels.gemm.tiles import Batched, Grid, Scales
+from jaxattn.kernels.gemm.tiles import Grid, Scales
+from jaxattn.kernels.hopper import shared_layout
 from jaxattn.lowering.gemm.plain import Operands, Options, plain_dtype
 from jaxattn.lowering.quantize.operands import E4M3_FNUZ, Quantized
 from jaxattn.lowering.runtime.batch import example_table
@@ -168,5 +170,5 @@ class Product:
 
 def _descriptor(x: Any, shape: tuple[int, ...], block: tuple[int, ...]) -> Descriptor:
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    layout = hopper.shared_layout(block[-1], 8 * jnp.dtype(x.dtype).itemsize, len(shape))
+    layout = shared_layout(block[-1], len(shape), 8 * jnp.dtype(x.dtype).itemsize)
     return Descriptor(x, shape, strides, block, layout)
