@@ -88,9 +88,9 @@ def test_a_damaged_cache_is_compiled_again_to_the_same_binary(arch, tmp_path, mo
 def test_a_cuda_12_install_gets_code_from_the_cuda_12_assembler(monkeypatch):
     """Its driver would refuse any other."""
     launch, keys = launch_on("sm90"), set()
-    for cuda_12, release in ((True, b"release 12."), (False, b"release 13.")):
+    for cuda_12, abi in ((True, 7), (False, 8)):
         monkeypatch.setattr(compiler, "_for_cuda_12", lambda arch, answer=cuda_12: answer)
-        assert release in compiler.build(launch).code
+        assert compiler.build(launch).code[8] == abi  # The ELF header's ABI version
         keys.add(compiler.key(launch))
     assert len(keys) == 2
 
