@@ -78,7 +78,10 @@ def main(
     if lengths.max() + tokens > (most := checkpoint.config.max_position_embeddings):
         raise typer.BadParameter(f"{lengths.max()} tokens of prompt and {tokens} more exceed the model's {most}")
     answers, _ = generate(
-        *(checkpoint.load(compute_dtype(), compute_dtype()), batch, lengths, jax.random.key(seed)),
+        checkpoint.load(compute_dtype(), compute_dtype()),
+        batch,
+        lengths,
+        jax.random.key(seed),
         steps=tokens,
         end_token=checkpoint.end_token,
         temperature=temperature,

@@ -6,6 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxattn.ops.arguments import Implementation
+
+_FEW_TOKENS = 64
+
 
 def matmul_precision(precision: Any) -> contextlib.AbstractContextManager[object]:
     """Flax's `precision`, as the setting that the ops follow."""
@@ -20,6 +24,12 @@ def matmul_precision(precision: Any) -> contextlib.AbstractContextManager[object
     if jax.lax.Precision.HIGHEST in levels:
         return jax.default_matmul_precision("highest")
     return jax.default_matmul_precision("high" if jax.lax.Precision.HIGH in levels else "default")
+
+
+def xla_if_few(tokens: int, implementation: Implementation) -> Implementation:
+    """For few tokens, launches cost more than the work. XLA merges the products of q, k and v into one, and fuses RoPE
+    with the writes to the cache."""
+    return implementation or ("xla" if tokens <= _FEW_TOKENS else None)
 
 
 def size(name: str, value: Any, default: int | None = None) -> int:

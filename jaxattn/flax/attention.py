@@ -10,13 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from flax.nnx.nn.dtypes import promote_dtype
 from flax.typing import Initializer, PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxattn.flax import rotary
-from jaxattn.flax.arguments import matmul_precision, size
+from jaxattn.flax.adapters import hidden_from_qwix
+from jaxattn.flax.arguments import matmul_precision, size, xla_if_few
 from jaxattn.flax.cache import PagedCache
-from jaxattn.flax.linear import Projection
+from jaxattn.flax.linear import Projection, project
 from jaxattn.ops import arguments
 from jaxattn.ops.attention import options as check
 from jaxattn.ops.attention.dense import flash_attention
@@ -24,16 +26,13 @@ from jaxattn.ops.rope import DEFAULT_EPS, qk_norm_rope_quant
 
 _NONE: Mapping[str, Any] = MappingProxyType({})
 _LECUN = nnx.initializers.lecun_normal()
-_FEW_TOKENS = 64
-"""Up to so many, launches cost more than the work. XLA then merges the products of q, k and v into one, and fuses RoPE
-with the writes to the cache."""
 
 
 class Attention(nnx.Module):
     """Self-attention for decoders: projections, QK norm, RoPE, attention, and a paged KV cache.
 
     The arguments that `nnx.MultiHeadAttention` has mean the same, and the four projections have its names and shapes.
-    A head has `qkv_features // num_heads` channels.
+    Any module may wrap or replace one. A head has `qkv_features // num_heads` channels.
 
     Args:
         causal: Hides later tokens.
@@ -113,6 +112,8 @@ class Attention(nnx.Module):
             raise ValueError("rope_dim and rope_interleaved have no effect with rope=None")
         if not qk_norm and norm_eps != DEFAULT_EPS:
             raise ValueError("norm_eps has no effect without qk_norm=True")
+        if sinks_metadata and not use_sinks:
+            raise ValueError("sinks_metadata has no effect without use_sinks=True")
         check.band(causal, window, ())
         arguments.check_implementation(implementation, None)
 
@@ -124,12 +125,14 @@ class Attention(nnx.Module):
         self.deterministic_grad, self.implementation = deterministic_grad, implementation
 
         def projection(inputs: tuple[int, ...], outputs: tuple[int, ...], **options: Any) -> Projection:
-            shared = {"use_bias": use_bias, "dtype": dtype, "param_dtype": param_dtype, "precision": precision}
-            return Projection(inputs, outputs, rngs=rngs, **shared, **options)
+            options |= {"use_bias": use_bias, "dtype": dtype, "param_dtype": param_dtype, "precision": precision}
+            return Projection(inputs, outputs, implementation=implementation, rngs=rngs, **options)
 
         self.query, self.key, self.value = (
             projection(
-                *((in_features,), (heads, self.head_dim)),
+                (in_features,),
+                (heads, self.head_dim),
+                mergeable=True,
                 kernel_init=kernel_init,
                 bias_init=bias_init,
                 kernel_metadata=kernel_metadata,
@@ -138,7 +141,8 @@ class Attention(nnx.Module):
             for heads in (num_heads, self.num_kv_heads, self.num_kv_heads)
         )
         self.out = projection(
-            *((num_heads, self.head_dim), (self.out_features,)),
+            (num_heads, self.head_dim),
+            (self.out_features,),
             kernel_init=out_kernel_init or kernel_init,
             bias_init=out_bias_init or bias_init,
             kernel_metadata=out_kernel_metadata or kernel_metadata,
@@ -154,12 +158,16 @@ class Attention(nnx.Module):
         self.cache_metadata = tuple(cache_metadata.items())
         self.cache: PagedCache | None = nnx.data(None)
         if cache_shape is not None:
+            if np.shape(cache_shape) != (2,):
+                raise ValueError(f"cache_shape must be (batch, max_length), got {cache_shape!r}")
             self.init_cache((*cache_shape, in_features))
 
     def init_cache(self, input_shape: Sequence[int], dtype: DTypeLike | None = None) -> None:
         """Makes an empty cache for inputs `[batch, max_length, in_features]`. `dtype` overrides `cache_dtype`."""
-        if len(input_shape) != 3:
-            raise ValueError(f"the cache is for inputs [batch, max_length, in_features], got {tuple(input_shape)}")
+        if len(input_shape) != 3 or input_shape[2] != self.in_features:
+            raise ValueError(
+                f"the cache is for inputs [batch, max_length, {self.in_features}], got {tuple(input_shape)}"
+            )
         sizes = size("the cache's batch", input_shape[0]), size("the cache's max_length", input_shape[1])
         dtype = next(each for each in (dtype, self.cache_dtype, self.dtype, self.param_dtype) if each is not None)
         shape = (*sizes, self.num_kv_heads, self.head_dim)
@@ -195,7 +203,7 @@ class Attention(nnx.Module):
             segment_ids: `[..., S]`, for packed documents. They need no `positions`, since RoPE sees only distances.
             lengths: `[...]`: how many of each sequence's S tokens are real. The rest are not seen and not cached.
             decode: Appends the tokens, any number of them, to the cache and attends to all that it holds. A sequence
-                that outgrows the cache gives NaN.
+                that outgrows the cache, or needs a page that lies outside it, gives NaN.
             deterministic: Turns dropout off. It and `decode` override the attributes.
             rngs: For dropout, in place of the layer's own.
             out_sharding: Of the result, on a mesh with Explicit axes.
@@ -208,33 +216,34 @@ class Attention(nnx.Module):
         cache = self._cache_for(x, segment_ids, dropping) if (self.decode if decode is None else decode) else None
         if positions is not None and not self.frequencies:
             raise ValueError("positions have no effect with rope=None")
+        heads = {"query": self.num_heads, "key": self.num_kv_heads, "value": self.num_kv_heads}
+        q, k, v = (
+            project(name, getattr(self, name), x, 1, (heads[name], self.head_dim), qkv_sharding) for name in heads
+        )
+        dropout = {"dropout_rate": self.dropout_rate, "dropout_key": self._dropout_key(rngs)} if dropping else {}
+        out, lost = self._attend(q, k, v, positions, lengths, cache, segment_ids=segment_ids, **dropout)
+        y = project("out", self.out, out, 2, (self.out_features,), out_sharding)
+        return y if lost is None else jnp.where(lost[:, None, None], jnp.nan, y)
+
+    @hidden_from_qwix
+    def _attend(
+        self, q: Any, k: Any, v: Any, positions: Any, lengths: Any, cache: PagedCache | None, **dense_options: Any
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """The heads' results and, with a cache, which sequences lack some of their keys."""
+        q, k, v = promote_dtype((q, k, v), dtype=self.dtype)  # An adapter may have widened one of them.
         if positions is None and cache is not None:
-            positions = cache.positions(x.shape[-2])
-        lead_up = self.implementation or ("xla" if math.prod(x.shape[:-1]) <= _FEW_TOKENS else None)
-        q, k, v = (each(x, qkv_sharding, implementation=lead_up) for each in (self.query, self.key, self.value))
-        if self.query_scale is not None:  # XLA would take several launches for the norms.
-            lead_up = self.implementation
+            positions = cache.positions(q.shape[-3])
+        lead_up = self.implementation
+        if self.query_scale is None:  # XLA would take several launches for the norms.
+            lead_up = xla_if_few(math.prod(q.shape[:-2]), lead_up)
         q, k = self._normalised_and_turned(q, k, positions, lead_up)
         options: dict[str, Any] = {"scale": self.scale, "window": self.window, "softcap": self.softcap}
         options |= {"sinks": _value(self.sinks), "implementation": self.implementation}
         with matmul_precision(self.precision):
             if cache is not None:
-                out = cache.attend(q, k, v, lengths, lead_up, **options)
-            else:
-                if dropping:
-                    options |= {"dropout_rate": self.dropout_rate, "dropout_key": self._dropout_key(rngs)}
-                out = flash_attention(
-                    *(q, k, v),
-                    causal=self.causal,
-                    segment_ids=segment_ids,
-                    q_lengths=lengths,
-                    kv_lengths=lengths,
-                    q_offset=0,
-                    deterministic_grad=self.deterministic_grad,
-                    **options,
-                )
-        y = self.out(out, out_sharding, implementation=self.implementation)
-        return y if cache is None else cache.spoil_overgrown(y)
+                return cache.attend(q, k, v, lengths, lead_up, **options)
+            options |= {"q_lengths": lengths, "kv_lengths": lengths, "deterministic_grad": self.deterministic_grad}
+            return flash_attention(q, k, v, causal=self.causal, q_offset=0, **options, **dense_options), None
 
     def _cache_for(self, x: jax.Array, segment_ids: Any, dropping: bool) -> PagedCache:
         if self.cache is None:

@@ -9,9 +9,10 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxattn.configs.tiles import cdiv
+from jaxattn.flax.variables import Unshared
 from jaxattn.lowering.quantize.operands import FP8_DTYPES, Quantized
 from jaxattn.ops.arguments import KERNEL_DTYPES, Implementation, one_of
-from jaxattn.ops.attention.options import clamp, integers
+from jaxattn.ops.attention.options import band, clamp, integers
 from jaxattn.ops.attention.paged import paged_attention
 from jaxattn.ops.pages import write_pages
 
@@ -47,17 +48,26 @@ class PagedCache(nnx.Module):
         each = cdiv(self.max_length, page_size)
         self.keys = Pages((batch * each, page_size, *head), dtype, metadata)
         self.values = Pages((batch * each, page_size, *head), dtype, metadata)
-        self.block_table = nnx.Cache(jnp.arange(batch * each, dtype=jnp.int32).reshape(batch, each))
-        self.lengths = nnx.Cache(jnp.zeros(batch, jnp.int32))
+        self.block_table = Unshared(jnp.arange(batch * each, dtype=jnp.int32).reshape(batch, each))
+        self.lengths = Unshared(jnp.zeros(batch, jnp.int32))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Each layer counts its tokens in `lengths`, so a variable that two held would count them twice."""
+        if name == "lengths":
+            value = Unshared(value.get_value() if isinstance(value, nnx.Variable) else value)
+        super().__setattr__(name, value)
 
     def positions(self, count: int) -> jax.Array:
         """Of each sequence's next `count` tokens."""
-        return self.lengths[...][:, None] + jnp.arange(count, dtype=jnp.int32)
+        return self.lengths[...][:, None] + jnp.arange(count, dtype=jnp.int32)[None]
 
     def attend(
         self, q: jax.Array, k: jax.Array, v: jax.Array, counts: Any, writer: Implementation, **options: Any
-    ) -> jax.Array:
-        """Stores the first `counts` tokens of each sequence, and runs `paged_attention` with `options`."""
+    ) -> tuple[jax.Array, jax.Array]:
+        """Stores the first `counts` tokens of each sequence, and runs `paged_attention` with `options`.
+
+        Also returns which sequences lack a key that these queries should see.
+        """
         dtype, count = q.dtype, q.shape[1]
         if self.keys.scales is None:
             q, k, v = (x.astype(self.keys.values.dtype) for x in (q, k, v))
@@ -65,20 +75,30 @@ class PagedCache(nnx.Module):
             writer = options["implementation"]
         if counts is not None:
             counts = clamp(integers("lengths", counts, q.shape[:1]), 0, count)
+        positions = self.positions(count)
         lengths = self.lengths[...] + (count if counts is None else counts)
-        slots = self._slots(self.positions(count), lengths)
+        slots = self._slots(positions, lengths)
+        lost = self._lost(lengths, options["window"])
         self.lengths.set_value(lengths)
         keys, values = self.keys.write(k, slots, writer), self.values.write(v, slots, writer)
         out = paged_attention(q, keys, values, self.block_table[...], lengths, q_lengths=counts, **options)
-        return out.astype(dtype)
+        return out.astype(dtype), lost
 
-    def spoil_overgrown(self, y: jax.Array) -> jax.Array:
-        """`y [batch, S, features]`, with NaN for each sequence that has outgrown the cache."""
-        return jnp.where((self.lengths[...] > self.max_length)[:, None, None], jnp.nan, y)
+    def _lost(self, lengths: jax.Array, window: Any) -> jax.Array:
+        """Whether a sequence that grows to `lengths` leaves the cache, or has a page outside it within `window`."""
+        table, before, (pages, page_size, *_) = self.block_table[...], self.lengths[...], self.keys.values.shape
+        starts = page_size * jnp.arange(table.shape[1], dtype=jnp.int32)[None]
+        needed = starts < lengths[:, None]
+        if (left := band(True, window, before.shape)[0]) is not None:
+            needed &= starts + page_size > (before - left)[:, None]
+        outside = (table < 0) | (table >= pages)
+        room = min(self.max_length, table.shape[1] * page_size)
+        return (before < 0) | (lengths > room) | (needed & outside).any(1)
 
     def _slots(self, positions: jax.Array, lengths: jax.Array) -> jax.Array:
         """-1 for padding, and for what does not fit."""
         page_size = self.keys.values.shape[1]
         pages = jnp.take_along_axis(self.block_table[...], positions // page_size, 1, mode="clip")
         stored = positions < jnp.minimum(lengths, self.max_length)[:, None]
+        stored &= (pages >= 0) & (pages < self.keys.values.shape[0]) & (positions >= 0)
         return jnp.where(stored, pages * page_size + positions % page_size, -1)

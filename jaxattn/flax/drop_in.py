@@ -8,6 +8,7 @@ from flax.nnx.nn import dtypes
 from flax.typing import PrecisionLike, PromoteDtypeFn
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxattn.flax.adapters import hidden_from_qwix
 from jaxattn.flax.arguments import matmul_precision
 from jaxattn.ops.arguments import Implementation, flag
 from jaxattn.ops.attention.core import AttentionConfig
@@ -16,6 +17,7 @@ from jaxattn.ops.attention.options import SharedKey
 
 
 # Linen passes only the keywords that this signature names, so one that were left out would be ignored in silence.
+@hidden_from_qwix
 def attention_fn(
     query: ArrayLike,
     key: ArrayLike,
@@ -45,6 +47,8 @@ def attention_fn(
     top-left, `deterministic` turns dropout off, and a query that sees no key gets the mean of `value`. The softmax is
     always in float32. The last three arguments are those of `flash_attention`: set them with `functools.partial`.
 
+    A single query with a mask is a step of `decode=True`. Its mask says where it stands, so `is_causal` hides no more.
+
     The attention weights never exist, so sowing them (`module`) and custom einsums raise.
     """
     if module is not None:
@@ -56,13 +60,16 @@ def attention_fn(
         raise ValueError("dropout_rng must be given when dropout_rate is above 0 and deterministic is False")
     q, k, v = map(jnp.asarray, promote_dtype((query, key, value), dtype=dtype))
     visible = None if mask is None else _full_rank(mask, q.ndim).astype(bool)
+    causal = flag("is_causal", is_causal) and (visible is None or q.shape[-3:-2] != (1,))
     if bias is not None and not jnp.issubdtype(jnp.result_type(bias), jnp.inexact):
         bias = jnp.asarray(bias, jnp.float32)
     dropout_key: Any = SharedKey(dropout_rng) if broadcast_dropout else dropout_rng
     with matmul_precision(precision):
         out = flash_attention(
-            *(q, k, v),
-            causal=flag("is_causal", is_causal),
+            q,
+            k,
+            v,
+            causal=causal,
             q_offset=0,
             mask=visible,
             bias=None if bias is None else _full_rank(bias, q.ndim),
@@ -72,7 +79,7 @@ def attention_fn(
             implementation=implementation,
             config=config,
         )
-    return out if visible is None or not v.size else _with_empty_rows(out, v, visible, is_causal)
+    return out if visible is None or not v.size else _with_empty_rows(out, v, visible, causal)
 
 
 def _full_rank(value: ArrayLike, rank: int) -> jax.Array:
@@ -80,11 +87,11 @@ def _full_rank(value: ArrayLike, rank: int) -> jax.Array:
     return x[(None,) * (rank - x.ndim)]
 
 
-def _with_empty_rows(out: jax.Array, v: jax.Array, visible: jax.Array, is_causal: bool) -> jax.Array:
+def _with_empty_rows(out: jax.Array, v: jax.Array, visible: jax.Array, causal: bool) -> jax.Array:
     """Flax hides a key behind a finite score, so a row that is wholly hidden weighs all keys alike."""
     sees = visible.any(-1)
-    if is_causal:
-        sees &= visible.argmax(-1) <= jnp.arange(out.shape[-3])
+    if causal:
+        sees &= visible.argmax(-1) <= _full_rank(jnp.arange(out.shape[-3]), sees.ndim)
     mean = v.mean(-3, keepdims=True, dtype=jnp.float32).astype(out.dtype)
     group = out.shape[-2] // v.shape[-2]
     mean = jnp.broadcast_to(mean[..., None, :], (*mean.shape[:-1], group, mean.shape[-1]))

@@ -4,12 +4,16 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
 from jaxattn.configs.gemm.hopper import HopperGemm
 from jaxattn.configs.gemm.portable import PortableGemm
-from jaxattn.flax.arguments import matmul_precision
+from jaxattn.flax.adapters import has_qwix_rule, hidden_from_qwix, is_under_lora
+from jaxattn.flax.arguments import matmul_precision, xla_if_few
+from jaxattn.lowering.gemm.plain import ACTIVATIONS
 from jaxattn.ops.arguments import Implementation, check_implementation
 from jaxattn.ops.gemm import Activation, gemm
 
@@ -43,29 +47,79 @@ class Linear(nnx.Linear):
 
     def __call__(self, inputs: ArrayLike, out_sharding: Any = None) -> jax.Array:
         """`[..., in_features]` to `[..., out_features]`. `out_sharding` is for a mesh with Explicit axes."""
+        if self.activation is not None and is_under_lora(self):
+            raise ValueError(
+                "nnx.LoRA would add its term after this Linear's activation, and not to the product. Wrap a Linear "
+                "that has no activation, or use qwix.apply_lora_to_model"
+            )
+        x = _checked(inputs, (self.in_features,))
+        if has_qwix_rule():
+            y = super().__call__(x, out_sharding)
+            return ACTIVATIONS[self.activation](y.astype(jnp.float32)).astype(y.dtype)
         options = {"activation": self.activation, "implementation": self.implementation, "config": self.config}
-        return _resharded(_product(self, inputs, (self.in_features,), **options), out_sharding)
+        return _resharded(_product(self, x, 1, **options), out_sharding)
 
 
 class Projection(nnx.LinearGeneral):
-    """Attention's projections, whose kernels keep the heads on an axis of their own, as Flax's do."""
+    """Attention's projections, whose kernels keep the heads on an axis of their own, as Flax's do.
 
-    def __init__(self, in_features: tuple[int, ...], out_features: tuple[int, ...], **options: Any) -> None:
+    Under `nnx.LoRA`, which knows one axis of features, the heads of the input and of the result are joined.
+    """
+
+    def __init__(
+        self,
+        in_features: tuple[int, ...],
+        out_features: tuple[int, ...],
+        *,
+        implementation: Implementation,
+        mergeable: bool = False,
+        **options: Any,
+    ) -> None:
+        """A `mergeable` product shares its input with others."""
         super().__init__(in_features, out_features, axis=tuple(range(-len(in_features), 0)), **options)
+        self.implementation, self.mergeable = implementation, mergeable
 
-    def __call__(self, inputs: ArrayLike, out_sharding: Any = None, implementation: Implementation = None) -> jax.Array:
-        y = _product(self, inputs, self.in_features, implementation=implementation)
-        return _resharded(y.reshape(*y.shape[:-1], *self.out_features), out_sharding)
+    def __call__(self, inputs: ArrayLike, out_sharding: Any = None) -> jax.Array:
+        joined = is_under_lora(self)
+        features = (math.prod(self.in_features),) if joined else self.in_features
+        x = _checked(inputs, features)
+        rows = x.shape[: -len(features)]
+        if has_qwix_rule():
+            y = super().__call__(x.reshape(*rows, *self.in_features), out_sharding)
+        else:
+            implementation = xla_if_few(math.prod(rows), self.implementation) if self.mergeable else self.implementation
+            y = _product(self, x, len(features), implementation=implementation)
+        outputs = (math.prod(self.out_features),) if joined else self.out_features
+        return _resharded(y.reshape(*rows, *outputs), out_sharding)
 
 
-def _product(layer: nnx.Linear | nnx.LinearGeneral, inputs: Any, features: tuple[int, ...], **options: Any) -> Any:
-    """Contracts the trailing `features` of `inputs`. The result has all of the kernel's other axes as one."""
-    bias = None if layer.bias is None else layer.bias[...].ravel()
-    x, kernel, bias = layer.promote_dtype((inputs, layer.kernel[...], bias), dtype=layer.dtype)
+def project(name: str, module: Any, x: jax.Array, rank: int, outputs: tuple[int, ...], sharding: Any) -> jax.Array:
+    """Calls whatever stands in a projection's place, to turn the last `rank` axes of `x` into `outputs`."""
+    rows = x.shape[:-rank]
+    if isinstance(module, nnx.Linear | nnx.LoRA):
+        y = module(jax.lax.collapse(x, -rank))
+    else:
+        y = module(x) if sharding is None else module(x, out_sharding=sharding)
+    if y.shape not in ((*rows, *outputs), (*rows, math.prod(outputs))):
+        raise ValueError(f"{name} must give shape {(*rows, *outputs)}, with or without its heads joined, got {y.shape}")
+    return _resharded(y.reshape(*rows, *outputs), sharding)
+
+
+def _checked(inputs: ArrayLike, features: tuple[int, ...]) -> jax.Array:
+    x = jnp.asarray(inputs)
     if x.shape[-len(features) :] != features:
         raise ValueError(f"inputs must have shape [..., {', '.join(map(str, features))}], got {x.shape}")
-    rows, depth = x.shape[: -len(features)], math.prod(features)
-    a, b = x.reshape(*(rows or (1,)), depth), kernel.reshape(depth, math.prod(kernel.shape[len(features) :]))
+    return x
+
+
+@hidden_from_qwix
+def _product(layer: nnx.Linear | nnx.LinearGeneral, x: Any, rank: int, **options: Any) -> Any:
+    """Contracts the last `rank` axes of `x`. The result has all of the kernel's other axes as one."""
+    bias = None if layer.bias is None else layer.bias[...].ravel()
+    x, kernel, bias = layer.promote_dtype((x, layer.kernel[...], bias), dtype=layer.dtype)
+    rows, depth = x.shape[:-rank], math.prod(x.shape[-rank:])
+    columns = math.prod(kernel.shape[np.size(layer.in_features) :])
+    a, b = x.reshape(*(rows or (1,)), depth), kernel.reshape(depth, columns)
     with matmul_precision(layer.precision):
         y = gemm(a, b, bias=bias, out_dtype=layer.preferred_element_type, **options)
     return y if rows else y[0]

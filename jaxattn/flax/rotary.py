@@ -37,5 +37,6 @@ def turn(
         positions += jnp.zeros_like(q.sum((-2, -1)), positions.dtype)  # `vmap` needs them sharded alike.
         for _ in positions.shape[:-1]:
             op = jax.vmap(op)
-    angles = positions[..., None] * np.array(frequencies or (0,), np.float32)  # The op turns at least one pair.
+    radians = np.array(frequencies or (0,), np.float32, ndmin=positions.ndim + 1)  # The op turns at least one pair.
+    angles = positions[..., None].astype(jnp.float32) * radians
     return op(q, k, jnp.cos(angles), jnp.sin(angles))

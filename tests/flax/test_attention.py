@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import jaxattn
-from jaxattn.flax import Attention, Linear
+from jaxattn.flax import Attention, Linear, attention_fn
 from tests.flax.layers import EVERYTHING, POSITIONS, SEGMENTS, X, assert_as_expected, expected, make, parameters
 
 LENGTHS = np.array([12, 7])
@@ -90,6 +90,60 @@ def test_outgrowing_the_cache_gives_nan_and_spares_the_others():
     np.testing.assert_array_equal(extend(layer, X[:, :4], np.array([4, 0]))[0], first[0])
 
 
+@pytest.mark.parametrize("entry", [2**30, -1, 4])
+def test_a_page_outside_the_cache_gives_nan_while_it_is_in_sight_and_spares_the_others(entry):
+    options = {"window": (3, 0), "precision": "highest"}
+    layer = make(page_size=4, **options)
+    layer.init_cache((2, 8, 24))
+    layer.cache.block_table[1, 0] = entry
+    got = np.concatenate([extend(layer, X[:, i, None]) for i in range(8)], 1)
+    want = expected(parameters(layer), X[:, :8], options)
+    want[1, :7] = np.nan
+    np.testing.assert_allclose(got, want, atol=1e-5)
+    assert not layer.cache.values.values[2].any()  # The page that the entry replaced
+
+
+SHARING = {
+    "variable": lambda a, b: setattr(b, "lengths", a.lengths),
+    "new variable": lambda a, b: setattr(b, "lengths", nnx.Cache(a.lengths[...])),
+    "item": lambda a, b: b.lengths.__setitem__(..., a.lengths[...]),
+    "state": lambda a, b: nnx.update(b, nnx.state(a, nnx.PathContains("lengths"))),
+    "dict": lambda a, b: nnx.update(b, {"lengths": a.lengths[...], "block_table": a.block_table[...]}),
+}
+
+
+@functools.partial(nnx.jit, donate_argnums=0)
+def extend_all(layers, x):
+    return [layer(x, decode=True) for layer in layers]
+
+
+@pytest.mark.parametrize("share", SHARING.values(), ids=SHARING)
+def test_layers_that_are_given_the_same_lengths_keep_their_own(share):
+    layers = nnx.List([make(precision="highest"), make(precision="highest")])
+    for layer in layers:
+        layer.init_cache(X.shape)
+    steps = []
+    for x in np.split(X, 2, 1):
+        share(layers[0].cache, layers[1].cache)
+        steps.append(extend_all(layers, x))
+    for layer, got in zip(layers, np.concatenate(steps, 2), strict=True):
+        assert layer.cache.lengths[...].tolist() == [12, 12]
+        assert_as_expected(got, layer, {})
+
+
+def test_portable_reaches_every_op():
+    def run(x):
+        options = {"dtype": jnp.bfloat16, "implementation": "portable", "rngs": nnx.Rngs(0)}
+        layer = Attention(2, 256, cache_shape=(2, 256), **options)
+        layer.query = nnx.LoRA(256, 2, 256, base_module=layer.query, rngs=nnx.Rngs(0))
+        q = Linear(256, 256, **options)(layer(x) + layer(x[:, :1], decode=True)).reshape(2, 256, 2, 128)
+        return attention_fn(q, q, q, implementation="portable")
+
+    records = jaxattn.explain(run, jnp.ones((2, 256, 256)), arch="sm90")
+    assert sum(record.op == "gemm" for record in records) == 9
+    assert not [each for each in records if each.kernel == "xla" or "Hopper" in type(each.config).__name__]
+
+
 def test_dropout_follows_train_and_eval():
     layer, run = Attention(2, 24, dropout_rate=0.5, rngs=nnx.Rngs(0)), nnx.jit(lambda layer: layer(X))
     assert not np.array_equal(run(layer), run(layer))
@@ -161,6 +215,8 @@ def test_every_op_reaches_a_kernel():
         ({"rope_dim": 8}, {}, "at most the head dim, 6"),
         ({"rope": None, "rope_dim": 2}, {}, "no effect"),
         ({"norm_eps": 1e-5}, {}, "qk_norm=True"),
+        ({"sinks_metadata": {"out_sharding": ("model",)}}, {}, "use_sinks=True"),
+        ({"cache_shape": (2, 12, 24)}, {}, r"cache_shape must be \(batch, max_length\)"),
         ({"cache_shape": (2, 12), "cache_dtype": jnp.int8}, {}, "cache's dtype"),
         ({"rope": None}, {"positions": POSITIONS}, "no effect"),
         ({}, {"positions": POSITIONS[:, :3]}, "positions must have shape"),
@@ -177,3 +233,8 @@ def test_bad_arguments_are_named(options, call, message):
     build = functools.partial(Attention, 4, 24, **options)
     with pytest.raises((TypeError, ValueError), match=message):
         jax.eval_shape(lambda: build(rngs=nnx.Rngs(0))(X, **call))
+
+
+def test_a_cache_for_other_features_is_refused():
+    with pytest.raises(ValueError, match=r"\[batch, max_length, 24\], got \(2, 12, 20\)"):
+        make().init_cache((2, 12, 20))

@@ -59,7 +59,7 @@ def test_masks_and_biases_of_lower_rank_broadcast():
     as_flax(lambda function, dtype: function(q, q, q, bias, mask, dtype=dtype), theirs=linen.dot_product_attention)
 
 
-@pytest.mark.parametrize("api", ["nnx", "linen"])
+@pytest.mark.parametrize("api", ["nnx", "linen", "linen, causal"])
 def test_eight_decode_steps_equal_one_causal_pass(api):
     def run(function, dtype):
         if api == "nnx":
@@ -72,7 +72,7 @@ def test_eight_decode_steps_equal_one_causal_pass(api):
         make = functools.partial(linen.MultiHeadDotProductAttention, 4, dtype=dtype, kernel_init=init)
         if function is not attention_fn:
             return make().init_with_output(jax.random.key(0), X, mask=linen.make_causal_mask(X[..., 0]))[0]
-        layer = make(attention_fn=function, decode=True)
+        layer = make(attention_fn=functools.partial(function, is_causal="causal" in api), decode=True)
         variables = layer.init(jax.random.key(0), X)
         step = lambda cache, x: layer.apply(variables | cache, x, mutable="cache")[::-1]  # noqa: E731
         return jax.lax.scan(step, {"cache": variables["cache"]}, X.swapaxes(0, 1)[:, :, None])[1][:, :, 0].swapaxes(

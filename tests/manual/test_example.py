@@ -60,7 +60,7 @@ def test_generation_and_packed_kernels_match_plain_jax(checkpoint):
             exact = np.asarray(log_probabilities(checkpoint.load(jnp.float64, jnp.float32, plain_layers()), tokens))
 
         for block in model.blocks[1::19]:  # On a CPU these two are interpreted, and the rest run as plain JAX.
-            block.attention.implementation = "triton"
+            block.attention.set_attributes(implementation="triton")
         packed = tokens.reshape(1, -1), np.repeat([0, 1], tokens.shape[1])[None]
         got = log_probabilities(model, *packed)
     assert_accurate("packed", got.reshape(exact.shape), plain, exact)
