@@ -18,7 +18,7 @@ from jaxattn.ops.attention.paged import paged_attention, sparse_attention
 from jaxattn.ops.attention.ring import ring_attention
 from jaxattn.ops.attention.varlen import flash_attention_varlen
 from jaxattn.ops.gemm import gemm
-from jaxattn.ops.pages import write_pages
+from jaxattn.ops.pages import page_slots, write_pages
 from jaxattn.ops.quantize import quantize
 from jaxattn.ops.rope import qk_norm_rope_quant, rope
 from jaxattn.tools.benchmark import benchmark
@@ -47,6 +47,7 @@ __all__ = [
     "fp8_dtype",
     "gemm",
     "merge_attention",
+    "page_slots",
     "paged_attention",
     "qk_norm_rope_quant",
     "quantize",

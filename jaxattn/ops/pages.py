@@ -1,4 +1,6 @@
-"""`write_pages`."""
+"""`write_pages`, and `page_slots`, which finds where to write."""
+
+import functools
 
 import jax
 from jax.typing import ArrayLike
@@ -10,6 +12,7 @@ from jaxattn.lowering.pages.primitive import write_op
 from jaxattn.lowering.primitive import vary_together
 from jaxattn.lowering.quantize.operands import Quantized
 from jaxattn.lowering.serving.operands import Cache
+from jaxattn.lowering.sharding.partition import mesh_of
 from jaxattn.ops import caches
 from jaxattn.ops.arguments import Implementation, check_config, check_implementation
 from jaxattn.ops.attention.options import places
@@ -31,8 +34,8 @@ def write_pages[Pages: (jax.Array, Quantized)](
             becomes NaN.
         x: `[..., Hkv, D]`, of the dtype of plain pages. `Quantized` pages quantise a plain `x`, and copy a `Quantized`
             one that has their dtypes and block.
-        slots: `[...]`, each `page * page_size + row`. One that lies outside the cache, such as -1, is skipped. Slots
-            should differ: what two tokens leave in one slot is not defined.
+        slots: `[...]`, each `page * page_size + row`, as from `page_slots`. One that lies outside the cache, such as
+            -1, is skipped. Slots should differ: what two tokens leave in one slot is not defined.
         implementation: None for the fastest, `"triton"` for a kernel even on CPU, or `"xla"` for plain JAX.
         config: Forces a tiling.
     """
@@ -58,6 +61,47 @@ def write_pages[Pages: (jax.Array, Quantized)](
             vary_together(operands), group, batch_rank=0, implementation=implementation, config=config
         )
     return Quantized(rows, scales if fixed is None else fixed, old.block) if isinstance(old, Quantized) else rows  # type: ignore[return-value]
+
+
+def page_slots(
+    block_table: ArrayLike, positions: ArrayLike, pages: jax.Array | Quantized, *, cu_seqlens: ArrayLike | None = None
+) -> jax.Array:
+    """The slots of tokens, for `write_pages`: int32, in the shape of `positions`.
+
+    A token gets -1, which `write_pages` skips, if its position is negative or past the table, or its page is not one of
+    the cache's. So no token lands on another's row.
+
+    Args:
+        block_table: `[B, max_pages]`, each sequence's pages in order.
+        positions: Each token's place in its sequence: `[B]` or `[B, S]`, or `[T]` with `cu_seqlens`.
+        pages: `[P, page_size, Hkv, D]`. Only their shape is read.
+        cu_seqlens: `[B + 1]`. Sequence `b` has the tokens from entry `b` up to entry `b + 1`. Others get -1.
+    """
+    table, positions = places("block_table", block_table), places("positions", positions)
+    if not hasattr(pages, "shape"):
+        raise TypeError(f"pages must be the cache, an array or Quantized [P, page_size, Hkv, D], got {pages!r}")
+    caches.check_pages("pages", pages)
+    if table.ndim != 2:
+        raise ValueError(f"block_table must have shape [B, max_pages], got {table.shape}")
+    batch = table.shape[0]
+    if cu_seqlens is None:
+        if positions.shape[:1] != (batch,) or positions.ndim > 2:
+            raise ValueError(
+                f"positions must have shape [{batch}] or [{batch}, S] to match block_table {table.shape}, "
+                f"or [T] with cu_seqlens, got {positions.shape}"
+            )
+    else:
+        cu_seqlens = places("cu_seqlens", cu_seqlens, (batch + 1,))
+        if positions.ndim != 1:
+            raise ValueError(f"positions must have shape [T] with cu_seqlens, got {positions.shape}")
+
+    find = functools.partial(plain.find_slots, *pages.shape[:2])
+    mesh = mesh_of([jax.typeof(table), jax.typeof(positions)])
+    if not mesh.explicit_axes:
+        return find(table, positions, cu_seqlens)
+    with jax.sharding.use_abstract_mesh(mesh):  # Over Explicit axes JAX refuses most gathers.
+        find = jax.sharding.auto_axes(find, axes=mesh.explicit_axes, out_sharding=jax.typeof(positions).sharding.spec)
+        return jax.jit(find)(table, positions, cu_seqlens)
 
 
 def _already_quantised(x: Quantized, pages: jax.Array | Quantized, target: Cache, group: int) -> Cache:

@@ -1,4 +1,4 @@
-"""`write_pages`."""
+"""`write_pages` and `page_slots`."""
 
 import functools
 import re
@@ -10,6 +10,7 @@ import pytest
 
 import jaxattn
 from tests.serving.cases import E4M3, E8M0, FNUZ, chip, quantised
+from tests.sharding import meshes
 
 RANDOM = np.random.default_rng(0)
 PAGES = RANDOM.normal(size=(5, 3, 2, 40)).astype(jnp.bfloat16)
@@ -68,9 +69,100 @@ def test_vmap_writes_each_examples_own_pages(implementation):
         jax.vmap(each, (None, 0, 0))(PAGES, X, SLOTS)
 
 
+@both
+@pytest.mark.parametrize("block", [(None,), (None, None, 1, None)], ids=["token", "fixed"])
+@pytest.mark.parametrize("dtype", [E4M3, FNUZ])
+def test_an_infinity_is_not_stored_as_a_number(dtype, block, implementation):
+    x = X.copy()
+    x[0, 0, 0, 3], x[0, 2, 1, 5] = np.inf, -np.inf
+    got = np.asarray(write(quantised(PAGES, block, dtype)[0], x, implementation).dequantize())
+    bad = written(np.zeros(PAGES.shape, bool), np.isinf(x))
+    np.testing.assert_array_equal(
+        np.isnan(got), bad if len(block) > 1 else np.broadcast_to(bad.any(-1)[..., None], bad.shape)
+    )
+
+
+TABLE = np.int32([[4, 0, 2], [3, -1, 2**30], [5, 1, -(2**31)]])
+
+
+def slots_by_hand(sequences, positions):
+    def slot(sequence, position):
+        page = int(TABLE[sequence, position // 3]) if sequence >= 0 and 0 <= position < 9 else -1
+        return page * 3 + position % 3 if 0 <= page < 5 else -1
+
+    return np.vectorize(slot)(sequences, positions)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_slots_are_inside_the_cache_or_minus_one(dtype):
+    limits = np.iinfo(dtype)
+    positions = np.tile(np.array([*range(-4, 11), limits.min, limits.max, limits.max // 2 + 2], dtype), (3, 1))
+    expected = slots_by_hand(np.arange(3)[:, None], positions)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        got = jaxattn.page_slots(TABLE.astype(dtype), positions, PAGES)
+    assert got.dtype == np.int32
+    np.testing.assert_array_equal(got, expected)
+    np.testing.assert_array_equal(jax.jit(jaxattn.page_slots)(TABLE, positions[:, 5], PAGES), expected[:, 5])
+
+
+@pytest.mark.parametrize(
+    ("bounds", "sequences"), [([1, 3, 3, 5], [-1, 0, 0, 2, 2, -1]), ([0, 2, 4, 0], [0, 0, 1, 1, -1, -1])]
+)
+def test_slots_of_packed_tokens(bounds, sequences):
+    positions = np.int32([0, 1, 2, 2, 4, 0])
+    got = jax.jit(jaxattn.page_slots)(TABLE, positions, PAGES, cu_seqlens=np.int32(bounds))
+    np.testing.assert_array_equal(got, slots_by_hand(sequences, positions))
+
+
+@pytest.mark.parametrize("kind", meshes.TYPES)
+@pytest.mark.parametrize("specs", [("x", "x"), (None, "x"), ("x", None)])
+def test_slots_on_a_mesh(kind, specs):
+    positions = np.int32([[1, 8], [2, 3], [4, -1]])
+    arrays = meshes.put((TABLE, positions), tuple(map(jax.P, specs)), meshes.mesh(kind, (3, 1)))
+    for find in (jaxattn.page_slots, jax.jit(jaxattn.page_slots)):
+        np.testing.assert_array_equal(find(*arrays, PAGES), slots_by_hand(np.arange(3)[:, None], positions))
+
+
+@pytest.mark.parametrize(("table", "positions"), [((3, 0), (3, 2)), ((0, 3), (0,)), ((3, 3), (3, 0))])
+def test_slots_of_empty_axes(table, positions):
+    got = jaxattn.page_slots(np.zeros(table, int), np.zeros(positions, int), PAGES)
+    np.testing.assert_array_equal(got, np.full(positions, -1, np.int32), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "change"),
+    [
+        (ValueError, r"block_table must have shape \[B, max_pages\]", {"block_table": TABLE[0]}),
+        (ValueError, r"positions must have shape \[3\] or \[3, S\]", {"positions": np.arange(2)}),
+        (TypeError, "positions must be of integer type", {"positions": np.ones(3)}),
+        (TypeError, "pages must be the cache", {"pages": 16}),
+        (ValueError, r"cu_seqlens must have shape \(4,\)", {"cu_seqlens": np.arange(3)}),
+        (ValueError, r"positions must have shape \[T\]", {"cu_seqlens": np.arange(4), "positions": TABLE}),
+    ],
+)
+def test_bad_arguments_for_slots(error, message, change):
+    with pytest.raises(error, match=message):
+        jaxattn.page_slots(**{"block_table": TABLE, "positions": np.arange(3), "pages": PAGES} | change)
+
+
+@both
+def test_a_sequence_past_its_table_or_on_no_page_overwrites_nothing(implementation):
+    pages, table = RANDOM.normal(size=(8, 16, 2, 40)).astype(X.dtype), np.int32([[5, 0, 2], [7, 1, -1]])
+
+    @jax.jit
+    def step(pages, lengths):
+        slots = jaxattn.page_slots(table, lengths, pages)
+        return jaxattn.write_pages(pages, X[:, 0], slots, implementation=implementation)
+
+    np.testing.assert_array_equal(step(pages, np.int32([48, 32])), pages)
+    expected = pages.copy()
+    expected[[2, 1], 15] = X[:, 0]
+    np.testing.assert_array_equal(step(pages, np.int32([47, 31])), expected)
+
+
 def decode_loop(pages, x, table):
     def step(pages, position):
-        pages = jaxattn.write_pages(pages, x, table[:, position // 16] * 16 + position % 16)
+        pages = jaxattn.write_pages(pages, x, jaxattn.page_slots(table, jnp.full(len(x), position), pages))
         return pages, jaxattn.paged_attention(x[:, None], pages, pages, table, jnp.full(len(x), position + 1))
 
     return jax.lax.scan(step, pages, jnp.arange(4))

@@ -1,4 +1,4 @@
-"""`write_pages` in plain JAX."""
+"""`write_pages` and `page_slots` in plain JAX."""
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,19 @@ def write(operands: WriteOperands, group: int) -> Cache:
         )
 
     return jax.tree.map(store, pages, x)
+
+
+def find_slots(
+    count: int, page_size: int, table: jax.Array, positions: jax.Array, bounds: jax.Array | None
+) -> jax.Array:
+    """In a cache of `count` pages. `bounds` are those of packed sequences."""
+    if table.size == 0:
+        return jnp.full_like(positions, -1)
+    sequence = jax.lax.broadcasted_iota(jnp.int32, positions.shape, 0)
+    if bounds is not None:
+        sequence = jnp.searchsorted(jax.lax.cummax(bounds), sequence, side="right", method="compare_all") - 1
+    page = table.at[sequence, positions // page_size].get(mode="fill", fill_value=-1, wrap_negative_indices=False)
+    return jnp.where((page >= 0) & (page < count), page * page_size + positions % page_size, -1)
 
 
 def _scatter(old: jax.Array, new: jax.Array, page: jax.Array, row: jax.Array) -> jax.Array:
