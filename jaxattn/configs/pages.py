@@ -26,7 +26,7 @@ class WriteProblem:
 
 @dataclass(frozen=True)
 class WritePagesConfig(Config):
-    """For `write_pages`. A program of `warps` warps takes `rows` heads."""
+    """For `write_pages`. A thread block of `warps` warps takes `rows` heads."""
 
     rows: int
     warps: int

@@ -7,7 +7,7 @@ from jaxattn.configs.selection import Choice, Config
 from jaxattn.configs.tiles import over_registers, power_of_two, powers_of_two, warp_counts
 
 MAX_BLOCK = 32768
-"""Elements of a block that a program can hold, after each side is rounded up to a power of two."""
+"""Elements of a block that a thread block can hold, after each side is rounded up to a power of two."""
 MAX_WIDTH = 2**30
 
 
@@ -34,7 +34,7 @@ class QuantizeProblem:
 
 @dataclass(frozen=True)
 class QuantizeConfig(Config):
-    """For `quantize`. A program of `warps` warps takes up to `elements` elements."""
+    """For `quantize`. A thread block of `warps` warps takes up to `elements` elements."""
 
     elements: int
     warps: int
@@ -53,5 +53,5 @@ def rule(problem: QuantizeProblem, arch: Architecture) -> Choice:
     per_thread = 32 if problem.size >= 16384 * arch.units else 16
     elements = max(4 * arch.wave_size * per_thread, problem.block_elements)
     warps = max(4, elements // (64 * arch.wave_size))
-    reason = "whole blocks fit a program: one pass" if problem.block else "the scales come first, then the values"
+    reason = "a thread block holds all that shares a scale: one pass" if problem.block else "the scales come first, then the values"
     return Choice(QuantizeConfig(elements, warps), reason)

@@ -54,7 +54,7 @@ def head_layout(dim: int, start: int, rotary: int, interleaved: bool, group: int
 
 
 class Tiling(NamedTuple):
-    """For q, or for k. A program takes `steps` tiles, each of `heads` more heads from the same `tokens` tokens."""
+    """For q, or for k. A thread block takes `steps` tiles, each of `heads` more heads of the same `tokens` tokens."""
 
     all_heads: int
     tokens: int
@@ -94,7 +94,7 @@ class RopeProblem:
 class RopeConfig(Config):
     """For `rope`, `qk_norm_rope_quant` and their gradients.
 
-    A program of `warps` warps takes up to `steps` tiles of `rows` head vectors.
+    A thread block of `warps` warps takes up to `steps` tiles of `rows` head vectors.
     """
 
     rows: int
@@ -127,7 +127,7 @@ def rule(problem: RopeProblem, arch: Architecture) -> Choice:
     rows = min(max(per_thread * warps * arch.wave_size // slots, 1), MAX_ROWS)
     tiles = problem.examples * problem.length * sum(problem.heads) // rows
     if tiles < 16 * arch.units:
-        return Choice(RopeConfig(rows, 1, warps), "few tokens: one tile a program spreads them over the chip")
+        return Choice(RopeConfig(rows, 1, warps), "few tokens: one tile a thread block spreads them over the chip")
     steps = 8 // problem.itemsize
     if per_thread == 16 and problem.layout.interleaved and problem.heads[0] >= 2 * steps * rows:
         return Choice(RopeConfig(rows, 2 * steps, warps), "many heads share angles that are loaded one by one")

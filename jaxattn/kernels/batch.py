@@ -11,7 +11,7 @@ class Batched(NamedTuple):
 
     data: tl.tensor
     size: int
-    """Of one example, or 0 if all share one."""
+    """Of one example, or 0 if all share one. It counts elements, unless the kernel calls `example_offset` itself."""
     places: tl.tensor
     """Each example's place in `data`, or None if that is its own number."""
 
@@ -29,5 +29,10 @@ def of_example(value: tl.tensor, example: tl.tensor, default: tl.tensor) -> tl.t
 
 
 @triton.jit
+def example_offset(x: Batched, example: tl.tensor) -> tl.tensor:
+    return of_example(x.places, example, example).to(tl.int64) * x.size
+
+
+@triton.jit
 def example_start(x: Batched, example: tl.tensor) -> tl.tensor:
-    return x.data + of_example(x.places, example, example).to(tl.int64) * x.size
+    return x.data + example_offset(x, example)

@@ -6,6 +6,9 @@ its angles and weights once. `HEAD` is a `HeadLayout`, which deals a head's chan
 
 Angles and weights are loaded in the tile's full shape. Triton gives a smaller load a register layout of its own, and
 then moves the whole tile into that layout through shared memory.
+
+The `size` of a `Batched` counts whole examples here. Offsets then end in a product with a constant, from which the
+compiler knows how rows are aligned.
 """
 
 from typing import Any, NamedTuple
@@ -14,30 +17,23 @@ import triton
 import triton.language as tl
 
 from jaxattn.kernels import casts, norm
-
-
-class Operand(NamedTuple):
-    """An array whose examples may be shared. Example `e` reads item `places[e]`, or else item `e * step`."""
-
-    base: Any
-    step: int
-    places: Any
+from jaxattn.kernels.batch import Batched, example_offset
 
 
 class Tables(NamedTuple):
-    cos: Operand
-    sin: Operand
+    cos: Batched
+    sin: Batched
     rows: int
-    positions: Operand | None
+    positions: Batched | None
 
 
 class Source(NamedTuple):
     """q or k."""
 
-    x: Operand | None
+    x: Batched | None
     """A gradient needs it only for the norm and the weight."""
-    weight: Operand | None
-    cotangent: Operand | None
+    weight: Batched | None
+    cotangent: Batched | None
 
 
 class Result(NamedTuple):
@@ -220,7 +216,7 @@ def _load_angles(
     if angles.positions is None:
         position = tl.where(token < tile.length, token, -1)
     else:
-        positions = angles.positions.base + _item(angles.positions, tile.example) * tile.length
+        positions = angles.positions.data + example_offset(angles.positions, tile.example) * tile.length
         position = tl.load(positions + token, token < tile.length, -1)
     turns = (position >= 0) & tile.real & (tile.channel >= HEAD.start) & (tile.channel < HEAD.start + HEAD.rotary)
     known = turns & (position < angles.rows)
@@ -231,7 +227,7 @@ def _load_angles(
 
 @triton.jit
 def _load_table(
-    table: Operand,
+    table: Batched,
     rows: tl.tensor,
     position: tl.tensor,
     known: tl.tensor,
@@ -240,7 +236,7 @@ def _load_table(
     TILING: tl.constexpr,
 ) -> tl.tensor:
     HALF: tl.constexpr = HEAD.rotary // 2
-    row = table.base + (_item(table, tile.example) * rows + position) * HALF
+    row = table.data + (example_offset(table, tile.example) * rows + position) * HALF
     if HEAD.interleaved:
         row += -((HEAD.start + 1) // 2)
         column = (tile.channel + HEAD.start % 2) >> 1
@@ -272,14 +268,6 @@ def _channels(slot: tl.tensor, HEAD: tl.constexpr) -> tuple[tl.tensor, tl.tensor
 
 
 @triton.jit
-def _item(operand: Operand, example: tl.tensor) -> tl.tensor:
-    if operand.places is None:
-        return example * operand.step
-    else:
-        return tl.load(operand.places + example).to(tl.int64)
-
-
-@triton.jit
 def _rows(
     base: tl.tensor, item: tl.tensor, tile: Tile, step: tl.constexpr, WIDTH: tl.constexpr, TILING: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -292,19 +280,19 @@ def _rows(
 
 
 @triton.jit
-def _load_steps(x: Operand, tile: Tile, HEAD: tl.constexpr, TILING: tl.constexpr) -> tl.tuple:
+def _load_steps(x: Batched, tile: Tile, HEAD: tl.constexpr, TILING: tl.constexpr) -> tl.tuple:
     """All at once, since no compiler may move a load above an earlier step's store."""
-    item = _item(x, tile.example)
+    item = example_offset(x, tile.example)
     steps: tl.tuple = ()
     for step in tl.static_range(TILING.steps):
-        rows, live = _rows(x.base, item, tile, step, HEAD.dim, TILING)
+        rows, live = _rows(x.data, item, tile, step, HEAD.dim, TILING)
         steps = steps + (tl.load(rows + tile.channel, live & tile.real, 0.0),)
     return steps
 
 
 @triton.jit
-def _load_weight(weight: Operand, tile: Tile, HEAD: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
-    start = weight.base + _item(weight, tile.example) * HEAD.dim
+def _load_weight(weight: Batched, tile: Tile, HEAD: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
+    start = weight.data + example_offset(weight, tile.example) * HEAD.dim
     return tl.load(start + _in_full(tile.channel, HEAD, TILING), tile.real, 0.0).to(tl.float32)
 
 

@@ -10,7 +10,7 @@ from jaxattn.lowering.pages import plain
 from jaxattn.lowering.pages.operands import WriteOperands
 from jaxattn.lowering.pages.primitive import write_op
 from jaxattn.lowering.primitive import vary_together
-from jaxattn.lowering.quantize.operands import Quantized
+from jaxattn.lowering.quantize.operands import Quantized, block_sizes
 from jaxattn.lowering.serving.operands import Cache
 from jaxattn.lowering.sharding.partition import mesh_of
 from jaxattn.ops import caches
@@ -42,7 +42,7 @@ def write_pages[Pages: (jax.Array, Quantized)](
     check_implementation(implementation, config)
     check_config(config, WritePagesConfig)
     (old, new), _ = caches.stored(pages=pages, x=x)
-    caches.check_pages("pages", old)
+    caches.check_pages("pages", old, any_size=True)
     if new.shape[-2:] != old.shape[-2:]:
         heads, width = old.shape[-2:]
         raise ValueError(f"x must have shape [..., {heads}, {width}] to match pages {old.shape}, got {new.shape}")
@@ -80,7 +80,7 @@ def page_slots(
     table, positions = places("block_table", block_table), places("positions", positions)
     if not hasattr(pages, "shape"):
         raise TypeError(f"pages must be the cache, an array or Quantized [P, page_size, Hkv, D], got {pages!r}")
-    caches.check_pages("pages", pages)
+    caches.check_pages("pages", pages, any_size=True)
     if table.ndim != 2:
         raise ValueError(f"block_table must have shape [B, max_pages], got {table.shape}")
     batch = table.shape[0]
@@ -112,7 +112,7 @@ def _already_quantised(x: Quantized, pages: jax.Array | Quantized, target: Cache
             f"x must have the pages' {pages.dtype} values and {pages.scales.dtype} scales, "
             f"got {x.dtype} and {x.scales.dtype}"
         )
-    if x.scales.shape[:-1] != x.shape[:-1] or min(x.block[-1] or x.shape[-1], x.shape[-1]) != group:
+    if x.scales.shape[:-1] != x.shape[:-1] or block_sizes(x.shape, x.block)[-1] != group:
         raise ValueError(
             f"x must have the block of the pages, {pages.block} with scales {pages.scales.shape}, "
             f"got {x.block} with scales {x.scales.shape}"

@@ -43,7 +43,7 @@ def rope(
         cos: A table `[max_position, R / 2]`, where R channels turn and the other `D - R` pass through.
         sin: Likewise.
         positions: Integers `[..., S]`, whose batch axes may broadcast. The default is `0..S-1`. A token at a negative
-            position is not turned. One past the table gets NaN in the channels that turn.
+            position is not turned. One past the table raises, or if traced gets NaN in the channels that turn.
         interleaved: Pair neighbouring channels, and not `c` with `c + R / 2`.
         rotate: Whether the `"first"` or the `"last"` R channels turn.
         implementation: `None`, `"triton"` for a kernel, or `"xla"` for plain JAX.
@@ -197,8 +197,8 @@ def _shared(value: jax.Array, x: jax.Array) -> jax.Array:
 
 def _angles(x: jax.Array, cos: Any, sin: Any, positions: Any) -> Angles:
     cos, sin = arguments.array("cos", cos, "floating"), arguments.array("sin", sin, "floating")
-    if cos.ndim != 2 or cos.size == 0:
-        raise ValueError(f"cos must be a table [max_position, R / 2] that is not empty, got shape {cos.shape}")
+    if cos.ndim != 2:
+        raise ValueError(f"cos must be a table [max_position, R / 2], got shape {cos.shape}")
     if sin.shape != cos.shape:
         raise ValueError(f"sin must have the shape of cos, {cos.shape}, got {sin.shape}")
     if 2 * cos.shape[1] > x.shape[-1]:
@@ -206,7 +206,28 @@ def _angles(x: jax.Array, cos: Any, sin: Any, positions: Any) -> Angles:
             f"cos of shape {cos.shape} turns {2 * cos.shape[1]} channels, but a head has {x.shape[-1]}: "
             f"a table has one column for each pair, so at most {x.shape[-1] // 2}"
         )
-    return Angles(_shared(cos, x), _shared(sin, x), None if positions is None else _positions(positions, x))
+    checked = None if positions is None else _positions(positions, x)
+    _check_table_length(cos, x, positions)
+    return Angles(_shared(cos, x), _shared(sin, x), checked)
+
+
+def _check_table_length(cos: jax.Array, x: jax.Array, positions: Any) -> None:
+    """As far as is known while tracing. The other positions past the table give NaN."""
+    rows, length = cos.shape[0], x.shape[-3]
+    if 0 in x.shape[:-2] or jax.export.is_symbolic_dim(rows):
+        return
+    table = f"the tables cos and sin have {rows} rows"
+    if rows == 0:
+        raise ValueError(f"{table}, but need one for each position")
+    if positions is None:
+        if not jax.export.is_symbolic_dim(length) and length > rows:
+            raise ValueError(f"{table}, but a sequence of {length} tokens needs one for each")
+    elif all(map(_is_readable, jax.tree.leaves(positions))) and (last := np.max(jax.device_get(positions))) >= rows:
+        raise ValueError(f"{table}, but positions go up to {last}")
+
+
+def _is_readable(value: Any) -> bool:
+    return not isinstance(value, jax.core.Tracer) and getattr(value, "is_fully_addressable", True)
 
 
 def _positions(value: Any, x: jax.Array) -> jax.Array:

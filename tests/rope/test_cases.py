@@ -129,7 +129,8 @@ def test_extreme_values_stay_finite_and_a_bad_position_does_not(scale_dtype, imp
     x[3:5, :, 32:] = -1e-30
     positions = np.array([-1, 0, 1, -1, -1, ROWS])
     options = {"q_dtype": E4M3, "k_dtype": FNUZ, "group_size": 32, "scale_dtype": scale_dtype, "norm": False}
-    results = qk_norm_rope_quant(x, x, *tables(32), positions=positions, implementation=implementation, **options)
+    fused = functools.partial(qk_norm_rope_quant, implementation=implementation, **options)
+    results = jax.jit(fused)(x, x, *tables(32), positions=positions)
     for result, dtype in zip(results, (E4M3, FNUZ), strict=True):
         oracle.assert_quantised(result, oracle.rotate(x, *tables(32), positions), (32,), dtype, scale_dtype)
         numbers = np.asarray(result.dequantize())
@@ -141,8 +142,9 @@ def test_extreme_values_stay_finite_and_a_bad_position_does_not(scale_dtype, imp
 def test_rope_and_its_positions(options, implementation):
     x, angles = normal(0, (2, 4, 3, 48)), tables(16)
     x[..., 20], x[..., 21] = np.inf, -0.0  # These pass through, and must not leak.
-    positions = np.array([[0, ROWS - 1, ROWS, 2**32 + 1], [-1, -(2**40), 5, 5]])
-    y = np.asarray(rope(x, *angles, positions=positions, implementation=implementation, **options))
+    positions = np.array([[0, ROWS - 1, ROWS, 2**31 - 1], [-1, -(2**31), 5, 5]])
+    turn = jax.jit(functools.partial(rope, implementation=implementation, **options))
+    y = np.asarray(turn(x, *angles, positions=positions))
     exact = oracle.rotate(x, *angles, positions, **options)
     assert_accurate("y", y, exact, exact)
     assert np.isnan(y[0, 2:]).sum() == 2 * 3 * 16
@@ -151,19 +153,38 @@ def test_rope_and_its_positions(options, implementation):
 
 
 @pytest.mark.parametrize("implementation", ["xla", "triton"])
-@pytest.mark.parametrize(
-    "positions",
-    [
-        None,
-        np.arange(ROWS + 1, dtype=np.uint8)[::-1],
-        np.full((2, 1, ROWS + 1), 2**31 + 3, np.uint32),
-        np.full(ROWS + 1, 2**63, np.uint64),
-    ],
-)
-def test_default_shared_and_unsigned_positions(positions, implementation):
-    x = normal(0, (2, 2, ROWS + 1, 1, 16))
+@pytest.mark.parametrize("positions", [None, np.arange(ROWS, dtype=np.uint8)[::-1], np.full((2, 1, ROWS), 3 - 2**40)])
+def test_default_shared_and_wide_positions(positions, implementation):
+    x = normal(0, (2, 2, ROWS, 1, 16))
     exact = oracle.rotate(x, *tables(8), positions)
     assert_accurate("y", rope(x, *tables(8), positions=positions, implementation=implementation), exact, exact)
+
+
+@pytest.mark.parametrize("implementation", ["xla", "triton"])
+def test_a_traced_position_too_wide_for_int32_is_past_the_table(implementation):
+    turn = jax.jit(functools.partial(rope, implementation=implementation))
+    y = turn(normal(0, (1, 1, 8)), *tables(8), positions=np.uint32([2**31 + 3]))
+    assert np.isnan(y).all()
+
+
+@pytest.mark.parametrize("implementation", ["xla", "triton", None])
+@pytest.mark.parametrize(
+    ("positions", "message"),
+    [
+        (None, "a sequence of 40 tokens"),
+        (list(range(40)), "positions go up to 39"),
+        (np.full(40, 2**32 + 1), f"positions go up to {2**32 + 1}"),
+        ("on the device", "positions go up to 16"),
+    ],
+)
+def test_a_table_that_is_known_to_be_short_is_refused(positions, message, implementation):
+    x, (cos, sin) = normal(0, (40, 1, 8)), (table[:16] for table in tables(8))
+    options = {"positions": jnp.arange(40) % 17 if isinstance(positions, str) else positions}
+    for op in (rope, functools.partial(qk_norm_rope_quant, x)):
+        turn = functools.partial(op, cos=cos, sin=sin, implementation=implementation, **options)
+        for call in (turn, jax.jit(turn)):
+            with pytest.raises(ValueError, match=f"the tables cos and sin have 16 rows, but {message}"):
+                call(x)
 
 
 @pytest.mark.parametrize("implementation", ["xla", "triton", None])
@@ -209,13 +230,28 @@ def test_one_launch_each_way():
 
 
 @pytest.mark.parametrize("implementation", ["xla", "triton"])
-@pytest.mark.parametrize("shape", [(0, 3, 2, 16), (2, 0, 2, 16)])
-def test_empty_arrays(shape, implementation):
-    x, weight = jnp.zeros(shape), jnp.ones(16)
-    fused = functools.partial(qk_norm_rope_quant, x, x, *tables(8), implementation=implementation)
-    assert rope(x, *tables(8), implementation=implementation).shape == shape
-    assert jax.jit(lambda: fused(k_dtype=E4M3, group_size=8))()[1].scales.shape == (*shape[:-1], 2)
-    np.testing.assert_array_equal(jax.jit(jax.grad(lambda w: fused(q_weight=w)[0].sum()))(weight), np.zeros(16))
+@pytest.mark.parametrize(
+    ("shape", "table"),
+    [((0, 3, 2, 16), (5, 4)), ((2, 0, 2, 16), (0, 4)), ((2, 3, 0, 16), (5, 4)), ((2, 3, 2, 0), (5, 0))],
+)
+def test_empty_arrays(shape, table, implementation):
+    x, weight, table = np.zeros(shape, np.float32), np.ones(shape[-1], np.float32), np.ones(table, np.float32)
+    fused = functools.partial(qk_norm_rope_quant, x, x, table, table, implementation=implementation)
+
+    @jax.jit
+    def results():
+        gradient = jax.grad(lambda w: fused(q_weight=w)[0].sum())(weight)
+        return rope(x, table, table, implementation=implementation), fused(k_dtype=E4M3, group_size=8)[1], gradient
+
+    y, k, gradient = results()
+    assert (y.shape, k.shape, k.scales.shape) == (shape, shape, (*shape[:-1], shape[-1] // 8))
+    np.testing.assert_array_equal(gradient, 0 * weight, strict=True)
+
+
+@pytest.mark.parametrize("implementation", ["xla", "triton"])
+def test_a_table_of_no_columns_turns_nothing(implementation):
+    x = normal(0, (3, 2, 8))
+    np.testing.assert_array_equal(jax.jit(lambda x: rope(x, *tables(0), implementation=implementation))(x), x)
 
 
 @pytest.mark.gpu

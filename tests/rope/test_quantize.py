@@ -175,6 +175,12 @@ def test_quantized_is_a_pytree_with_a_static_block():
     np.testing.assert_array_equal(numbers, np.full((3, 2, 4), 0.5))
 
 
+@pytest.mark.parametrize("scale_dtype", [np.float32, E8M0])
+def test_scales_need_not_fit_the_dequantised_type(scale_dtype):
+    array = Quantized(np.array([2.0**-9, 0, 256], E4M3), np.array([2.0**24, 2.0**100, 2.0**-30], scale_dtype), (1,))
+    np.testing.assert_array_equal(array.dequantize(np.float16), np.float16([2.0**15, 0, 2.0**-22]), strict=True)
+
+
 X, VALUES, SCALES = np.ones((4, 8), np.float32), np.ones((4, 8), E4M3), np.ones((4, 1), np.float32)
 
 

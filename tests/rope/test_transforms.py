@@ -75,7 +75,7 @@ def test_vmap_quantises_and_copies_no_shared_operand():
     np.testing.assert_array_equal(got.dequantize(), expected.dequantize())
     [record] = explain(function, stacked(Q), arch="sm90")
     _, k, angles, *_ = record.launch.arguments
-    assert (k.x.base.nbytes, angles.cos.base.nbytes) == (K.nbytes, COS.nbytes)
+    assert (k.x.data.nbytes, angles.cos.data.nbytes) == (K.nbytes, COS.nbytes)
 
 
 def test_checkpoint_under_scan():
@@ -140,7 +140,7 @@ def test_forward_mode_needs_plain_jax():
     [
         (ValueError, "turns 18 channels, but a head has 16", dict(zip(("cos", "sin"), tables(18), strict=True))),
         (ValueError, r"cos must be a table .* got shape \(4,\)", {"cos": COS[0]}),
-        (ValueError, "cos must be a table .* not empty", {"cos": COS[:0], "sin": SIN[:0]}),
+        (ValueError, "the tables cos and sin have 0 rows", {"cos": COS[:0], "sin": SIN[:0]}),
         (ValueError, "sin must have the shape of cos", {"sin": SIN[1:]}),
         (TypeError, "cos must be of floating type", {"cos": POSITIONS}),
         (ValueError, r"q must have shape \[..., S, H, D\]", {"q": Q[0, 0]}),

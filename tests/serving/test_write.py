@@ -82,6 +82,21 @@ def test_an_infinity_is_not_stored_as_a_number(dtype, block, implementation):
     )
 
 
+@pytest.mark.parametrize("implementation", ["xla", "triton", None])
+@pytest.mark.parametrize("block", [None, (None,), (None, None, 1, None)])
+def test_empty_axes_leave_the_pages_as_they_are(block, implementation):
+    cases = [(PAGES, X[:0]), (PAGES, X[:, :0]), (PAGES[:0], X), (PAGES[:, :0], X)]
+    cases += [(PAGES[:, :, :0], X[:, :, :0]), (PAGES[..., :0], X[..., :0])]
+
+    @jax.jit
+    def before_and_after():
+        caches = [jaxattn.quantize(pages, block) if block else pages for pages, _ in cases]
+        write = functools.partial(jaxattn.write_pages, implementation=implementation)
+        return caches, [write(c, x, np.zeros(x.shape[:2], int)) for c, (_, x) in zip(caches, cases, strict=True)]
+
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(np.float32(a), np.float32(b)), *before_and_after())
+
+
 TABLE = np.int32([[4, 0, 2], [3, -1, 2**30], [5, 1, -(2**31)]])
 
 

@@ -36,7 +36,7 @@ def find_slots(
     count: int, page_size: int, table: jax.Array, positions: jax.Array, bounds: jax.Array | None
 ) -> jax.Array:
     """In a cache of `count` pages. `bounds` are those of packed sequences."""
-    if table.size == 0:
+    if table.size == 0 or page_size == 0:
         return jnp.full_like(positions, -1)
     sequence = jax.lax.broadcasted_iota(jnp.int32, positions.shape, 0)
     if bounds is not None:

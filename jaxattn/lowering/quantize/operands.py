@@ -110,8 +110,10 @@ def _full(block: Block, shape: tuple[int, ...]) -> Block:
 
 def block_sizes(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
     """A block's extent on every axis."""
-    sizes = zip(shape, _full(block, shape), strict=True)
-    return tuple(jax.core.max_dim(jax.core.min_dim(size or n, n), 1) for n, size in sizes)  # `n` may be symbolic.
+    return tuple(
+        (size or n) if jax.export.is_symbolic_dim(n) else max(min(size or n, n), 1)
+        for n, size in zip(shape, _full(block, shape), strict=True)
+    )
 
 
 def scales_shape(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:

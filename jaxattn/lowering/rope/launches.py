@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jaxattn import formats
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.rope import RopeConfig, RopeProblem, Tiling
-from jaxattn.kernels.rope import Gradient, Operand, Result, Source, Tables, rope_backward, rope_forward
+from jaxattn.kernels.batch import Batched
+from jaxattn.kernels.rope import Gradient, Result, Source, Tables, rope_backward, rope_forward
 from jaxattn.lowering.quantize.operands import Quantized
 from jaxattn.lowering.rope.operands import RopeOperands, RopeOptions
 from jaxattn.lowering.runtime.batch import example_table
@@ -70,10 +71,10 @@ class RopeLauncher:
             **extra,
         )
 
-    def _batched(self, x: jax.Array) -> Operand:
+    def _batched(self, x: jax.Array) -> Batched:
         if math.prod(x.shape[: len(self.batch)]) == 1:
-            return Operand(x, 0, None)
-        return Operand(x, 1, example_table(x.shape, self.batch))
+            return Batched(x, 0, None)
+        return Batched(x, 1, example_table(x.shape, self.batch))
 
 
 def _output(like: Any) -> Output:
