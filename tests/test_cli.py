@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from jaxattn.tools.bench import attention, attention_cases, attention_peers
+from jaxattn.tools.bench import attention
 from jaxattn.tools.cli import app
 
 
@@ -34,15 +34,15 @@ def test_bench_refuses_a_missing_folder_before_it_starts(tmp_path):
 def test_packed_documents_reach_cudnn_where_they_lie():
     from jax._src.cudnn.fused_attention_stablehlo import _fix_seqlen_offsets
 
-    [case] = (case for case in attention_cases.all_cases() if case.name == "varlen")
-    tokens = np.zeros((case.batch, case.q_len, 1, 1))
-    given = map(jnp.asarray, attention_peers._packing(case).values())
+    [call] = (case.call for case in attention.all_cases() if case.name == "varlen")
+    tokens = np.zeros((call.batch, call.q_len, 1, 1))
+    given = map(jnp.asarray, call.cudnn_packing().values())
     lengths, _, offsets, _ = (np.ravel(x) for x in _fix_seqlen_offsets(*given, tokens, tokens))
     np.testing.assert_array_equal(offsets[: lengths.size + 1], np.cumsum([0, *lengths]))
 
 
 def test_bench_will_not_time_a_wrong_result():
-    case = attention_cases.all_cases()[-1]
+    case = attention.all_cases()[-1]
     programs = {"ours": lambda x: {"out": 1.1 * x["q"]}, "reference": lambda x: {"out": x["q"]}}
     with pytest.raises(RuntimeError, match="differs from the reference"):
         attention._measure(case, programs)

@@ -8,10 +8,9 @@ from dataclasses import replace
 import pytest
 from typer.testing import CliRunner
 
-from jaxattn.lowering.attention.layout import Layout
-from jaxattn.lowering.primitive import OPS
-from jaxattn.lowering.runtime import code_objects, target
-from jaxattn.tools.bench import switches
+from jaxattn.lowering.primitive import OPS, Op
+from jaxattn.lowering.runtime import target
+from jaxattn.tools.bench import listed
 from jaxattn.tools.chips import doctor, survey
 from jaxattn.tools.cli import app
 
@@ -38,7 +37,7 @@ def test_inspect_prints_and_dumps_a_kernel(arch, suffix, threads, tmp_path):
     figures = [record[name] for name in ("registers", "resident", "matrix_instructions")]
     assert all(figures) and re.search(r"{} │ +0 │ +[\d.]+ │ +{} │ +{} │".format(*figures), result.output)
     if suffix == ".hsaco":
-        assert code_objects.declared(code, "vgpr_count") == record["registers"]
+        assert b".vgpr_count" + bytes([record["registers"]]) in code  # MessagePack, for a number under 128
 
 
 @pytest.mark.parametrize(
@@ -48,7 +47,7 @@ def test_inspect_prints_and_dumps_a_kernel(arch, suffix, threads, tmp_path):
         (["--arch", "gfx942,gfx950", "--units", "80"], "--units is for one architecture"),
         (["--arch", "gfx942", "--only", "conv"], "--only must be part of one of these"),
         (["--arch", "gfx942", "--shape", "4096"], "as in m=16,n=64,k=64"),
-        (["--arch", "gfx942", "--shape", "m=1,n=2"], "--shape m=1,n=2: expected the columns n and k"),
+        (["--arch", "gfx942", "--shape", "m=1,n=2"], "--shape m=1,n=2: expected the columns q_len and"),
         (["--arch", "gfx942", "--shape", "m=x,n=2,k=3"], "--shape m=x,n=2,k=3: m must be a positive whole number"),
         (["--arch", "gfx942", "--shape", "mm=1,n=2,k=3"], "no such column as mm"),
         (["--arch", "gfx942", "--shapes", "absent.csv"], "absent.csv"),
@@ -83,22 +82,23 @@ def test_doctor_says_whether_jax_is_supported(monkeypatch):
 
 @pytest.mark.parametrize(("only", "fault"), [("Q = 0", "elements are wrong"), ("split keys, small", "is off by")])
 def test_doctor_finds_a_planted_fault(only, fault, monkeypatch):
-    scene = Layout.scene.fget
-    monkeypatch.setattr(Layout, "scene", property(lambda self: scene(self)._replace(kv_length=100)))
+    right = Op.run
+    monkeypatch.setattr(Op, "run", lambda *arguments: [x.at[..., -1].add(1) for x in right(*arguments)])
     result = run("doctor", "--only", only)
     assert result.exit_code == 1 and fault in result.output and "1 of 1 checks FAILED" in result.output
 
 
 def test_doctor_goes_on_after_a_check_that_raises(monkeypatch):
-    monkeypatch.setattr(Layout, "scene", property(lambda _: 1 / 0))
+    monkeypatch.setattr(Op, "run", lambda *_: 1 / 0)
     result = run("doctor", "--only", "gives")
     assert result.exit_code == 1 and result.output.count("ZeroDivisionError") >= 2
 
 
 @pytest.mark.slow
 def test_bench_switches(monkeypatch, tmp_path):
-    tiny = [replace(case, q_len=70, kv_len=70, q_heads=1, kv_heads=1) for case in switches.all_cases()]
-    monkeypatch.setattr(switches, "all_cases", lambda: tiny)
+    sizes = {"q_len": 70, "kv_len": 70, "q_heads": 1, "kv_heads": 1}
+    tiny = [case._replace(call=replace(case.call, **sizes)) for case in listed.cases("attention")]
+    monkeypatch.setattr(listed, "cases", lambda _: tiny)
     result = run("bench", "switches", "--case", "causal", "--csv", tmp_path / "rows.csv")
     assert result.exit_code == 0 and "paired: geomean" in result.output, result.output
     rows = list(csv.DictReader((tmp_path / "rows.csv").read_text().splitlines()))

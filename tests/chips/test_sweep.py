@@ -19,11 +19,10 @@ from jaxattn.kernels.attention.decode import cache
 from jaxattn.kernels.attention.portable.rows import load_rows
 from jaxattn.kernels.gemm import portable as gemm_kernel
 from jaxattn.lowering.runtime import compiler, target
-from jaxattn.tools import bench
-from jaxattn.tools.bench import decode_cases
+from jaxattn.tools.bench import decode, listed
 from jaxattn.tools.chips import survey
 from jaxattn.tools.chips.resources import resources
-from jaxattn.tools.tuning.jobs import jobs_of
+from jaxattn.tools.tuning import shapes
 from tests.accuracy import assert_accurate
 from tests.attention.cases import case, check
 from tests.gemm import oracle
@@ -37,12 +36,14 @@ OPERAND_LOADERS = (load_rows, gemm_kernel._load, cache._load_piece)
 
 
 def shape_file(name, **columns):
-    path = Path(bench.__file__).with_name(f"{name}_shapes.csv")
+    path = listed.path(name)
     return functools.partial(survey.file_calls, path, {n: [value] for n, value in columns.items()}, lambda _: None)
 
 
 def serving_calls():
-    return [(name, job) for name, function, arguments in decode_cases.calls() for job in jobs_of(function, arguments)]
+    cases = [each for each in listed.cases("decode") if each.set != "small"]
+    ways = {f"{each.name} {name}": way for each in cases for name, way in decode.ways(each.call).items()}
+    return [(name, job) for name, way in ways.items() for job in shapes.jobs(way)]
 
 
 CALLS = {

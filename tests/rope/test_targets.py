@@ -107,15 +107,12 @@ def test_lowering(arch):
 @pytest.mark.parametrize(("name", "wide"), [("dsv4-h16-g64-e8m0", [".v4.b32"]), ("qwen3-8b", [".v4.b32", ".v2.b32"])])
 def test_stores_are_wide_and_tiles_stay_in_registers(name, wide):
     """16 bytes a thread, or 8 for an FP8 k next to a plain q."""
-    case = next(case for case in bench.cases(8192) if case.name == name)
-    model = case.model
-    small = *[shaped(model.dim)] * 2, *[shaped(8192, model.rotary // 2, dtype=jnp.float32)] * 2
-    inputs = *(shaped(*shape) for shape in case.shapes), *small, shaped(8192, dtype=jnp.int32)
-    [record] = explain(case.function, *inputs, arch="sm90")
+    call = next(case.call for case in bench.cases(8192) if case.name == name)
+    [record] = explain(call.forward, call.like(), arch="sm90")
     compiled = compiler.compile_launch(record.launch)
     stores = re.findall(r"st\.global(\S+)", compiled.asm["ptx"])
     steps = [tiling.steps for tiling in record.launch.arguments[-3:-1]]
-    scale_stores = sum(count for count, operand in zip(steps, "qk", strict=True) if operand in model.fp8)
+    scale_stores = sum(count for count, operand in zip(steps, "qk", strict=True) if operand in call.fp8)
     assert len([store for store in stores if store not in wide]) == scale_stores < len(stores)
     assert compiled.metadata.shared <= 256  # Only scales pass through it.
 

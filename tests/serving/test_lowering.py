@@ -10,13 +10,12 @@ import pytest
 import jaxattn
 from jaxattn.configs.architectures import ARCHITECTURES
 from jaxattn.lowering.runtime import compiler, target
-from jaxattn.tools.bench import decode_cases
-from jaxattn.tools.bench.attention_cases import all_cases
+from jaxattn.tools.bench import decode, listed
 from tests.serving.cases import E8M0, FNUZ
 from tests.serving.test_write import decode_loop
 from tests.targets import lowered_for, on
 
-SHAPES = {case.name: case for case in all_cases(decode_cases.SHAPES)}
+SHAPES = {case.name: case.call for case in listed.cases("decode")}
 
 
 def lowered(function, arguments, arch, monkeypatch, **jit):
@@ -47,8 +46,8 @@ def test_only_kernels_touch_the_cache_and_they_write_it_in_place(arch, monkeypat
 
 def launch_of(name, way, arch, **how):
     with target.assume(arch):
-        serving = decode_cases.ways(SHAPES[name])[way]
-        return jaxattn.explain(functools.partial(serving, **how), decode_cases.abstract(serving), arch=arch)[0].launch
+        serving = decode.ways(SHAPES[name])[way]
+        return jaxattn.explain(functools.partial(serving.forward, **how), serving.like(), arch=arch)[0].launch
 
 
 @pytest.mark.lowering("cuda")

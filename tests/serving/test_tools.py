@@ -12,10 +12,10 @@ from jaxattn.configs import table_file, tables
 from jaxattn.configs.architectures import architecture
 from jaxattn.configs.attention.problem import AttentionProblem
 from jaxattn.lowering.attention.families import FORWARD
-from jaxattn.tools.bench import decode, decode_cases
-from jaxattn.tools.bench.attention_cases import all_cases
+from jaxattn.tools.bench import decode, listed
 from jaxattn.tools.cli import app
 from jaxattn.tools.tuning import shapes
+from jaxattn.tools.workloads import sparse_attention
 
 
 @pytest.mark.slow
@@ -28,8 +28,8 @@ def test_bench_decode_fills_the_columns_that_need_no_gpu(tmp_path):
 
 
 def test_bench_decode_will_not_time_a_wrong_result(monkeypatch):
-    [case] = (case for case in all_cases(decode_cases.SHAPES) if case.name == "sparse")
-    monkeypatch.setattr(decode_cases, "sparse_attention", lambda q, *_, **__: q)
+    [case] = (case for case in listed.cases("decode") if case.name == "sparse")
+    monkeypatch.setattr(sparse_attention, "sparse_attention", lambda q, *_, **__: q)
     with pytest.raises(RuntimeError, match="ours differs from jnp"):
         decode.measure(case, 1.0)
 

@@ -18,8 +18,10 @@ import jaxattn
 from jaxattn.lowering.runtime import target
 from jaxattn.tools.bench import cold
 from jaxattn.tools.bench import gemm as bench
+from jaxattn.tools.bench.listed import Listed
 from jaxattn.tools.cli import app
 from jaxattn.tools.tuning import process
+from jaxattn.tools.workloads.gemm import Gemm
 from tests.tuning.faulty import Behaviour, double
 
 tune = functools.partial(jaxattn.tune, workers=1, quiet=True)
@@ -163,9 +165,10 @@ def test_an_absent_gpu_cannot_be_tuned(monkeypatch):
         tune(lambda: double("fast"))
 
 
-@pytest.mark.parametrize("table", ["swiglu", "fp8"])
-def test_bench_compares_like_with_like(table):
-    assert bench.run(bench.prepare(bench.Case(table, "small", 4, 256, 256)))["over_jnp"] > 0  # It raises otherwise.
+@pytest.mark.parametrize("options", [{"bias": True, "activation": "swiglu"}, {"scaling": "block", "transpose_b": True}])
+def test_bench_compares_like_with_like(options):
+    case = Listed("dispatch", "small", Gemm(4, 256, 256, **options))
+    assert bench.run(bench.prepare(case))["over_jnp"] > 0  # It raises otherwise.
 
 
 @pytest.mark.slow

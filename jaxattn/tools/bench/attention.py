@@ -1,6 +1,6 @@
 """`jaxattn bench attention`."""
 
-import math
+import functools
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from enum import StrEnum
@@ -9,18 +9,19 @@ from typing import Annotated, Any
 import jax
 import jax.numpy as jnp
 
-from jaxattn.configs.attention import portable
 from jaxattn.lowering.runtime import target
-from jaxattn.tools.bench import attention_peers as peers
-from jaxattn.tools.bench import attention_startup, report
-from jaxattn.tools.bench.attention_cases import Arrays, Case, all_cases, step
+from jaxattn.tools import samples
+from jaxattn.tools.bench import attention_startup, listed, report
+from jaxattn.tools.bench.listed import Listed
 from jaxattn.tools.bench.timing import measure, on_cuda, untuned
+from jaxattn.tools.workloads.attention import Attention
+from jaxattn.tools.workloads.attention_varlen import Varlen
+from jaxattn.tools.workloads.workload import Arrays, Peer
 
+WORKLOADS = (Attention, Varlen)
 LAYERS = 32
 LARGEST_UNFUSED = 2**29
 """In scores. Unfused XLA is left out above this."""
-LARGEST_DIFFERENCE = 0.02
-"""Between two 16-bit results, as a share of their norm. Each is off by under 0.005."""
 
 RATIOS = ("vs_cudnn", "vs_unfused", "portable_vs_cudnn", "deterministic_vs_default")
 
@@ -34,7 +35,11 @@ class Set(StrEnum):
     startup = "startup"
 
 
-def attention(
+def all_cases() -> list[Listed]:
+    return [case._replace(call=replace(case.call, grad=case.set != Set.prefill)) for case in listed.cases("attention")]
+
+
+def command(
     sets: Annotated[list[Set] | None, report.SETS] = None,
     csv: report.CsvOption = None,
 ) -> None:
@@ -52,31 +57,35 @@ def attention(
         report.show("startup: the first call of forward + backward", attention_startup.rows())
 
 
-def _even(case: Case) -> Case:
+def _even(call: Attention) -> Attention:
     """JAX refuses to differentiate cuDNN at odd lengths."""
-    return replace(case, q_len=case.q_len + case.q_len % 2, kv_len=case.kv_len + case.kv_len % 2)
+    return replace(call, q_len=call.q_len + call.q_len % 2, kv_len=call.kv_len + call.kv_len % 2)
 
 
-def _compile(case: Case) -> dict[str, Any]:
-    backward = case.set != Set.prefill
-    steps = {"ours": step(case.ours(), backward)}
-    with_cudnn = on_cuda() and case.dtype != "float32"
+def _cudnn(case: Listed) -> Peer:
+    call = _even(case.call)
+    return Peer("cuDNN, as a mask", call.jax_nn("cudnn")) if case.set == Set.documents else call.cudnn()
+
+
+def _compile(case: Listed) -> dict[str, Any]:
+    call: Attention = case.call
+    steps: dict[str, Any] = {"ours": call.run}
+    with_cudnn = on_cuda() and call.dtype != "float32"
     if with_cudnn:
-        steps["cudnn"] = step(peers.cudnn(_even(case))[1], backward)
-    plain = not case.options and case.head_dim == case.value_dim
-    if plain and case.batch * case.q_heads * case.q_len * case.kv_len <= LARGEST_UNFUSED:
-        steps["unfused"] = step(peers.unfused(case), backward)
-    comparable = with_cudnn and _even(case).q_len + _even(case).kv_len == case.q_len + case.kv_len
-    if not comparable or any(name in case.options for name in peers.NOT_REPRODUCED):
-        steps["reference"] = step(case.ours(implementation="xla"), backward)
-    if case.set == Set.training and (gpu := target.local_gpu()):
-        configs = (rule(case.problem, gpu).config for rule in (portable.forward_rule, portable.backward_rule))
-        steps["portable"] = step(case.ours(config=tuple(configs)), backward)
-        steps["deterministic"] = step(case.ours(deterministic_grad=True), backward)
-        steps["loop"] = _layers(steps["ours"])
-    shapes = {name: jax.eval_shape((_even(case) if name == "cudnn" else case).arrays) for name in steps}
+        steps["cudnn"] = functools.partial(call.step, _cudnn(case).forward)
+    plain = not call.options and call.head_dim == call.value_dim
+    if plain and call.batch * call.q_heads * call.q_len * call.kv_len <= LARGEST_UNFUSED:
+        steps["unfused"] = functools.partial(call.step, call.jax_nn("xla"))
+    if not with_cudnn or _even(call) != call or call.softcap or call.sinks or call.dropout:
+        steps["reference"] = functools.partial(call.run, implementation="xla")
+    if case.set == Set.training and target.local_gpu():
+        steps["portable"] = functools.partial(call.run, implementation="portable")
+        steps["deterministic"] = functools.partial(call.run, deterministic_grad=True)
+        steps["loop"] = _layers(call.run)
     return {
-        name: jax.jit(function).lower(shapes[name]).compile(untuned() if name == "reference" else None)
+        name: jax.jit(function)
+        .lower((_even(call) if name == "cudnn" else call).drawn_like())
+        .compile(untuned() if name == "reference" else None)
         for name, function in steps.items()
     }
 
@@ -91,14 +100,11 @@ def _layers(function: Any) -> Any:
 
 
 @jax.jit
-def difference(got: Arrays, expected: Arrays, lengths: jax.Array | None) -> jax.Array:
-    def one(x: jax.Array, y: jax.Array) -> jax.Array:
-        x, y = x.astype(jnp.float32), y.astype(jnp.float32)
-        if lengths is not None:  # cuDNN does not write past the lengths.
-            y = jnp.where((jnp.arange(y.shape[1]) < lengths[:, None])[..., None, None], y, 0)
-        return jnp.linalg.vector_norm(x - y) / jnp.linalg.vector_norm(y)
-
-    return jnp.stack(jax.tree.leaves(jax.tree.map(one, got, expected))).max()
+def _within(lengths: jax.Array, results: Arrays) -> Arrays:
+    """cuDNN does not write past the lengths."""
+    return jax.tree.map(
+        lambda x: jnp.where((jnp.arange(x.shape[1]) < lengths[:, None])[..., None, None], x, 0), results
+    )
 
 
 def _peak_bytes(program: Any) -> int:
@@ -106,16 +112,17 @@ def _peak_bytes(program: Any) -> int:
     return int(memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes)
 
 
-def _measure(case: Case, programs: dict[str, Any]) -> report.Row:
-    x = case.arrays()
+def _measure(case: Listed, programs: dict[str, Any]) -> report.Row:
+    call, x = case.call, case.call.draw()
     expected = (programs.pop("reference", None) or programs["cudnn"])(x)
+    if call.lengths:
+        expected = _within(x["lengths"], expected)
     for name in programs.keys() & {"ours", "portable", "deterministic"}:
-        error = float(difference(programs[name](x), expected, x.get("lengths")))
-        if math.isnan(error) or error > LARGEST_DIFFERENCE:
+        if not (error := float(samples.difference(programs[name](x), expected))) <= samples.LARGEST_DIFFERENCE:
             raise RuntimeError(f"{case.name}: {name} differs from the reference by {error:.3g} of its norm")
     del expected
     loop = measure(programs.pop("loop"), [x], runs=2) if "loop" in programs else None
-    timings = {name: measure(run, [_even(case).arrays() if name == "cudnn" else x]) for name, run in programs.items()}
+    timings = {name: measure(run, [_even(call).draw() if name == "cudnn" else x]) for name, run in programs.items()}
     ours, cudnn = timings["ours"], timings.get("cudnn")
 
     def ratio(slower: str, faster: str) -> float | None:
@@ -126,8 +133,8 @@ def _measure(case: Case, programs: dict[str, Any]) -> report.Row:
         "name": case.name,
         "ms": ours.time,
         "wall_ms": ours.wall,
-        "TFLOP/s": case.flops(case.set != Set.prefill) / ours.time / 1e9,
-        "peer": peers.cudnn(case)[0] if cudnn else None,
+        "TFLOP/s": call.flops() / ours.time / 1e9,
+        "peer": _cudnn(case).name if cudnn else None,
         "cudnn_ms": cudnn.time if cudnn else None,
         "vs_cudnn": ratio("cudnn", "ours"),
         "vs_unfused": ratio("unfused", "ours"),

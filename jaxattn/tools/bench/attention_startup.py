@@ -6,11 +6,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from typing import Any
 
 import jax
 
-from jaxattn.tools.bench.attention_cases import all_cases, step
+from jaxattn.tools.bench import listed
 from jaxattn.tools.bench.report import Row
 
 CASE = "llama3-8b"
@@ -34,8 +35,8 @@ def rows() -> list[Row]:
 def _first_call() -> Row:
     import triton
 
-    [case] = (case for case in all_cases() if case.name == CASE)
-    x = jax.block_until_ready(case.arrays())
+    [call] = (replace(case.call, grad=True) for case in listed.cases("attention") if case.name == CASE)
+    x = jax.block_until_ready(call.draw())
     compiled = []
 
     def listen(*, cache_hit: bool, **_: Any) -> None:
@@ -43,7 +44,7 @@ def _first_call() -> Row:
 
     triton.knobs.compilation.listener = listen
     start = time.perf_counter()
-    jax.block_until_ready(jax.jit(step(case.ours(), backward=True))(x))
+    jax.block_until_ready(jax.jit(call.run)(x))
     return {"shape": CASE, "seconds": time.perf_counter() - start, "kernels_compiled": sum(compiled)}
 
 

@@ -14,6 +14,7 @@ from jaxattn.lowering.runtime import target
 from jaxattn.lowering.runtime.launch import launch
 from jaxattn.lowering.runtime.records import Output
 from jaxattn.tools.bench.timing import on_cuda
+from jaxattn.tools.samples import size_in_bytes
 
 ROUNDS = 9
 _FLUSH_BYTES = 2**27
@@ -31,7 +32,7 @@ class Program:
     """
 
     def __init__(self, function: Callable[..., Any], like: Sequence[Any], *, looped: bool | None = None) -> None:
-        size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(like))
+        size = size_in_bytes(like)
         self._copies = min(math.ceil(_ROTATED_BYTES / max(size, 1)), 16)
         self._looped = target.local_gpu() is not None and not on_cuda() if looped is None else looped
 

@@ -1,30 +1,35 @@
 """`jaxattn bench decode`."""
 
 import functools
-from collections.abc import Callable
+from dataclasses import asdict, replace
 from enum import StrEnum
 from typing import Annotated, Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import typer
 
 from jaxattn.lowering.runtime import target
-from jaxattn.tools.bench import cold, report
-from jaxattn.tools.bench.attention import LARGEST_DIFFERENCE, difference
-from jaxattn.tools.bench.attention_cases import Arrays, Case, all_cases
-from jaxattn.tools.bench.decode_cases import SHAPES, arrays, ways
+from jaxattn.tools import samples
+from jaxattn.tools.bench import cold, listed, report
+from jaxattn.tools.bench.listed import Listed
 from jaxattn.tools.bench.timing import copy_bandwidth, on_cuda, untuned
+from jaxattn.tools.workloads.attention import Attention
+from jaxattn.tools.workloads.paged_attention import Paged
+from jaxattn.tools.workloads.sparse_attention import Sparse
 
-LARGEST_FP8_DIFFERENCE = 0.08
-"""From the result on the 16-bit inputs, as a share of its norm. Rounding one operand to FP8 moves it by about 0.027."""
+WORKLOADS = (Paged, Sparse)
 LARGE_CACHE = 256 * 10**6
 """Bytes. FP8 pages are summed up only from here on: with less, launching takes much of the time."""
 
 RATIOS = (
-    *("vs_cudnn", "vs_jnp", "page16_of_contiguous", "page64_of_contiguous"),
-    *("fp8_over_page16", "fp8_over_page64", "fp8_over_16_bit", "fp8_qk_over_16_bit"),
+    "vs_cudnn",
+    "vs_jnp",
+    "page16_of_contiguous",
+    "page64_of_contiguous",
+    "fp8_over_page16",
+    "fp8_over_page64",
+    "fp8_over_16_bit",
+    "fp8_qk_over_16_bit",
 )
 
 
@@ -43,7 +48,7 @@ def command(
     sets = sets or ([name for name in Set if name != Set.small] if target.local_gpu() else [Set.small])
     report.check_csv_path(csv)
     copy = copy_bandwidth()
-    cases = [case for case in all_cases(SHAPES) if case.set in sets]
+    cases = [case for case in listed.cases("decode") if case.set in sets]
     rows = report.collect(cases, functools.partial(measure, copy=copy), csv)
     typer.echo(f"Copy bandwidth: {copy:.0f} GB/s")
     for name in Set:
@@ -51,47 +56,41 @@ def command(
             report.show(name, chosen, RATIOS)
 
 
-def _cudnn(case: Case, x: Arrays) -> jax.Array:
-    """Its causal mask is top-left, so it goes without: that is the same work, and for one query the same result."""
-    lengths = x.get("lengths")
-    return jax.nn.dot_product_attention(
-        *(x["q"], x["k"], x["v"]),
-        query_seq_lengths=None if lengths is None else jnp.full_like(lengths, case.q_len),
-        key_value_seq_lengths=lengths,
-        implementation="cudnn",
-    )
+def ways(call: Attention) -> dict[str, Attention]:
+    """One shape's keys, laid out in each way that it can be served. The others are measured against the first."""
+    if type(call) is not Attention:
+        return {"ours": call}
+    if call.q_len == call.kv_len:
+        return {"ours": call, "fp8": replace(call, fp8="qkv"), "fp8_qk": replace(call, fp8="qk")}
+    paged = {f"page{size}": Paged(**asdict(call), page=size) for size in (16, 64)}
+    return {"ours": call, **paged, **{f"fp8_{name}": replace(way, fp8="kv") for name, way in paged.items()}}
 
 
-def _times(case: Case, x: Arrays) -> tuple[dict[str, float], float]:
+def _times(case: Listed) -> tuple[dict[str, float], float]:
     """The microseconds of each way and each peer, and the wall time of the first. A wrong result is not timed."""
-    served, prefill = ways(case), case.q_len == case.kv_len
-    calls: dict[str, tuple[Callable[..., Any], Any]] = {
-        name: (way, jax.jit(way.inputs)(x)) for name, way in served.items()
-    }
+    call: Attention = case.call
+    x, plain, prefill = call.draw(), call.peer().forward, call.q_len == call.kv_len
+    calls: dict[str, Any] = {name: (way.forward, way.sample()) for name, way in ways(call).items()}
     if on_cuda() and "v" in x and not prefill:
-        calls["cudnn"] = functools.partial(_cudnn, case), x
+        calls["cudnn"] = call.jax_nn("cudnn"), x
     elif not prefill:
-        calls["jnp"] = served["ours"].reference, x
+        calls["jnp"] = plain, x
     programs = {name: (cold.Program(function, [inputs]), [inputs]) for name, (function, inputs) in calls.items()}
-    expected = jax.jit(served["ours"].reference, compiler_options=untuned())(x)
+    expected = jax.jit(plain, compiler_options=untuned())(x)
     for name, (program, inputs) in programs.items():
-        error = float(difference(program(*inputs), expected, None))
-        limit = LARGEST_FP8_DIFFERENCE if "fp8" in name else LARGEST_DIFFERENCE
-        if not error <= limit and (name != "cudnn" or case.q_len == 1):
+        error = float(samples.difference(program(*inputs), expected))
+        limit = samples.LARGEST_FP8_DIFFERENCE if "fp8" in name else samples.LARGEST_DIFFERENCE
+        if not error <= limit and (name != "cudnn" or call.q_len == 1):
             raise RuntimeError(f"{case.name}: {name} differs from jnp by {error:.3g} of its norm")
     ours, inputs = programs["ours"]
     return dict(zip(programs, cold.race(list(programs.values())), strict=True)), ours.wall_time(inputs, cold.ROUNDS)
 
 
-def measure(case: Case, copy: float) -> report.Row:
-    x = jax.jit(functools.partial(arrays, case))()
-    times, wall = _times(case, x)
-    itemsize, prefill = x["q"].dtype.itemsize, case.q_len == case.kv_len
-    keys = int(np.sum(case.documents or case.batch * int(case.options.get("topk", case.kv_len))))
-    cache = keys * case.kv_heads * (case.head_dim + case.value_dim * ("v" in x)) * itemsize
-    moved = cache + case.batch * case.q_len * case.q_heads * (case.head_dim + case.value_dim) * itemsize
-    flops = case.flops(False) if prefill else 2 * keys * case.q_len * case.q_heads * (case.head_dim + case.value_dim)
-    bandwidth = None if prefill else moved / times["ours"] / 1e3
+def measure(case: Listed, copy: float) -> report.Row:
+    call: Attention = case.call
+    times, wall = _times(case)
+    cache, prefill = call.cache_bytes(), call.q_len == call.kv_len
+    bandwidth = None if prefill else call.bytes_moved() / times["ours"] / 1e3
 
     def ratio(slower: str, faster: str, counts: bool = True) -> float | None:
         return times[slower] / times[faster] if counts and {slower, faster} <= times.keys() else None
@@ -105,7 +104,7 @@ def measure(case: Case, copy: float) -> report.Row:
         "wall_µs": wall,
         "GB/s": bandwidth,
         "of_copy": bandwidth and bandwidth / copy,
-        "TFLOP/s": flops / times["ours"] / 1e6,
+        "TFLOP/s": call.flops() / times["ours"] / 1e6,
         "vs_cudnn": ratio("cudnn", "ours"),
         "vs_jnp": ratio("jnp", "ours"),
         "page16_of_contiguous": ratio("ours", "page16"),

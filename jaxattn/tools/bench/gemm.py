@@ -1,27 +1,26 @@
 """`jaxattn bench gemm`."""
 
 import collections
-import csv as csv_format
 import functools
 import itertools
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from importlib import resources
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import typer
 
-from jaxattn.lowering.quantize.operands import Quantized
 from jaxattn.lowering.runtime import target
-from jaxattn.ops.gemm import gemm
-from jaxattn.ops.quantize import quantize
-from jaxattn.tools.bench import cold, report, samples
+from jaxattn.tools import samples
+from jaxattn.tools.bench import cold, listed, report
+from jaxattn.tools.bench.listed import Listed
 from jaxattn.tools.explain import explain
+from jaxattn.tools.workloads.gemm import Gemm
+from jaxattn.tools.workloads.workload import Arrays
 
+WORKLOADS = (Gemm,)
 ROWS = (1, 16, 128, 1024, 4096)
 
 
@@ -40,79 +39,57 @@ TABLES = {
 }
 
 
-class Case(NamedTuple):
-    table: str
-    model: str
-    m: int
-    n: int
-    k: int
-
-    @property
-    def wanted(self) -> bool:
-        return {"swiglu": self.m >= 128, "fp8": self.n * self.k >= 16_000_000}.get(self.table, True)
+def cases_of(table: str, model: str, m: int, n: int, k: int) -> list[Listed]:
+    """One, or none if the table leaves that size out."""
+    call = Gemm(m, n, k)
+    if table == "swiglu":
+        return [Listed(table, model, replace(call, bias=True, activation="swiglu"))] if m >= 128 else []
+    if table == "fp8":
+        return [Listed(table, model, replace(call, scaling="block", transpose_b=True))] if n * k >= 16_000_000 else []
+    return [Listed(table, model, call)]
 
 
 @dataclass(frozen=True)
 class Match:
     """A case, compiled."""
 
-    case: Case
+    case: Listed
     backend: str
     ours: cold.Program
     peer: cold.Program
-    operands: Callable[[], tuple[Any, Any]]
+    operands: Callable[[], tuple[Arrays, Arrays]]
     """Ours and the peer's."""
     check: Callable[[Any, Any], str | None]
 
 
-def _swiglu(a: jax.Array, b: jax.Array, bias: jax.Array) -> jax.Array:
-    gate, up = jnp.split(jnp.dot(a, b) + bias, 2, axis=-1)
-    return jax.nn.silu(gate) * up
-
-
-def _quantised(a: jax.Array, b: jax.Array) -> tuple[Quantized, Quantized]:
-    return quantize(a, (1, 128), implementation="xla"), quantize(b.T, (128, 128), implementation="xla")
-
-
-def _dequantised(a: Quantized, b: Quantized) -> tuple[jax.Array, jax.Array]:
-    return a.dequantize(jnp.bfloat16), b.dequantize(jnp.bfloat16).T
-
-
 @functools.cache
-def _peer(m: int, n: int, k: int, gated: bool) -> tuple[list[Any], cold.Program, Callable[[], Any], Any]:
-    """What the tables share: the shapes of the operands, jnp's program, their maker, and the check."""
-    like = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in [(m, k), (k, n), *[(n,)] * gated]]
-    function: Any = _swiglu if gated else jnp.dot
-    check = samples.checker(like, jax.eval_shape(function, *like))
-    return like, cold.Program(function, like), samples.noise(like), check
+def _peer(call: Gemm) -> tuple[cold.Program, Callable[[], Arrays], Any]:
+    """What the tables share: jnp's program, the maker of its operands, and the check."""
+    like, forward = call.drawn_like(), call.peer().forward
+    return cold.Program(forward, [like]), samples.noise(like), samples.checker(like, jax.eval_shape(forward, like))
 
 
-def prepare(case: Case) -> Match:
-    like, peer, noise, check = _peer(case.m, case.n, case.k, case.table == "swiglu")
-    options: Any = {
-        "kernels": {"implementation": "triton"},
-        "swiglu": {"activation": "swiglu"},
-        "fp8": {"transpose_b": True},
-    }.get(case.table, {})
+def prepare(case: Listed) -> Match:
+    call: Gemm = case.call
+    peer, draw, check = _peer(replace(call, scaling=None, transpose_b=False))
+    like, ours = (
+        call.like(),
+        functools.partial(call.forward, implementation="triton" if case.set == "kernels" else None),
+    )
+    if call.scaling:  # In two programs, or XLA could drop the rounding between them.
+        to_fp8 = jax.jit(call.prepare).lower(call.drawn_like()).compile()
+        to_bf16 = jax.jit(call.dequantised).lower(like).compile()
 
-    def ours(a: Any, b: Any, bias: Any = None) -> jax.Array:
-        return gemm(a, b, bias=bias, **options)
+    def operands() -> tuple[Arrays, Arrays]:
+        x = to_fp8(draw()) if call.scaling else draw()
+        return x, to_bf16(x) if call.scaling else x
 
-    fp8 = case.table == "fp8"
-    if fp8:  # The peer gets the same numbers in bf16.
-        to_fp8, like = jax.jit(_quantised).lower(*like).compile(), list(jax.eval_shape(_quantised, *like))
-        to_bf16 = jax.jit(_dequantised).lower(*like).compile()
-
-    def operands() -> tuple[Any, Any]:
-        arrays = to_fp8(*noise()) if fp8 else noise()
-        return arrays, to_bf16(*arrays) if fp8 else arrays
-
-    config = explain(ours, *like)[0].config
+    config = explain(ours, like)[0].config
     backend = type(config).__name__ if config else "xla"
-    return Match(case, backend, cold.Program(ours, like), peer, operands, check)
+    return Match(case, backend, cold.Program(ours, [like]), peer, operands, check)
 
 
-def _compiled(cases: Sequence[Case]) -> Iterator[Match]:
+def _compiled(cases: Sequence[Listed]) -> Iterator[Match]:
     """Compiles many cases side by side, but never while one is timed: XLA times kernels of its own as it compiles."""
     with ThreadPoolExecutor(32) as pool:
         for some in itertools.batched(cases, 90):
@@ -120,12 +97,13 @@ def _compiled(cases: Sequence[Case]) -> Iterator[Match]:
 
 
 def run(match: Match) -> report.Row:
-    ours, theirs = match.operands()
-    if difference := match.check(match.ours(*ours), match.peer(*theirs)):
-        raise RuntimeError(f"{match.case}: {difference}")
-    time, peer_time = cold.race([(match.ours, ours), (match.peer, theirs)])
-    figures = {"µs": time, "wall_µs": match.ours.wall_time(ours, 3), "jnp_µs": peer_time, "over_jnp": peer_time / time}
-    return {**match.case._asdict(), "backend": match.backend, **figures}
+    (table, model, call), (ours, theirs) = match.case, match.operands()
+    if difference := match.check(match.ours(ours), match.peer(theirs)):
+        raise RuntimeError(f"{table}, {model}, {call.m}x{call.n}x{call.k}: {difference}")
+    time, peer_time = cold.race([(match.ours, [ours]), (match.peer, [theirs])])
+    labels = {"table": table, "model": model, "m": call.m, "n": call.n, "k": call.k, "backend": match.backend}
+    wall = match.ours.wall_time([ours], 3)
+    return labels | {"µs": time, "wall_µs": wall, "jnp_µs": peer_time, "over_jnp": peer_time / time}
 
 
 def _show(name: str, rows: Sequence[report.Row]) -> report.Row:
@@ -159,19 +137,17 @@ def command(
     """GEMM on the layers of public models, against jitted jnp, with the weights out of the cache."""
     if unknown := set(table or ()) - set(TABLES):
         raise typer.BadParameter(f"the tables are {', '.join(TABLES)}, got {min(unknown)!r}", param_hint="--table")
-    layers = csv_format.DictReader(resources.files(__package__).joinpath("gemm_shapes.csv").read_text().splitlines())
-    shapes = [(x["model"], int(x["N"]), int(x["K"])) for x in layers if only in f"{x['model']} {x['N']}x{x['K']}"]
+    layers = [(row.cells["model"], row.size("n"), row.size("k")) for row in listed.rows("gemm")]
+    shapes = [(model, n, k) for model, n, k in layers if only in f"{model} {n}x{k}"]
     if not target.local_gpu():
         typer.echo("There is no GPU: the kernels are interpreted, so only small cases run, and times mean little.")
         shapes, m = [shape for shape in shapes if shape[1] * shape[2] <= 2**18], m or [1, 128]
     names = [name for name in TABLES if name in (table or TABLES)]
-    cases = [
-        Case(name, model, rows, n, k) for name in names for model, n, k in shapes for rows in sorted(set(m or ROWS))
-    ]
-    if not (cases := [case for case in cases if case.wanted]):
+    sizes = [(model, rows, n, k) for model, n, k in shapes for rows in sorted(set(m or ROWS))]
+    if not (cases := [case for name in names for size in sizes for case in cases_of(name, *size)]):
         raise typer.BadParameter("no case is left by these options", param_hint="--only, --table and --m")
     matches = _compiled(cases)
     rows = report.collect(cases, lambda _: run(next(matches)), csv)
     typer.echo("Each figure is the time of jitted jnp over ours. H is HopperGemm, P is PortableGemm and x is XLA.")
-    tables = dict.fromkeys(case.table for case in cases)
+    tables = dict.fromkeys(case.set for case in cases)
     report.show("Summary", [_show(name, [row for row in rows if row["table"] == name]) for name in tables])

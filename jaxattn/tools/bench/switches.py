@@ -1,18 +1,20 @@
 """`jaxattn bench switches`: what each of the portable attention kernels' switches is worth on this device."""
 
+import functools
 from dataclasses import replace
 from typing import Annotated, Any
 
 import jax
 import typer
 
-from jaxattn.configs.attention import portable
 from jaxattn.lowering.runtime import target
-from jaxattn.tools.bench import report, samples
-from jaxattn.tools.bench.attention_cases import Case, all_cases, step
+from jaxattn.tools import samples
+from jaxattn.tools.bench import listed, report
+from jaxattn.tools.bench.listed import Listed
 from jaxattn.tools.bench.timing import measure, untuned
-from jaxattn.tools.tuning.jobs import jobs_of
+from jaxattn.tools.explain import explain
 
+WORKLOADS = ()
 _OFF: dict[str, Any] = {"chiplets": 1, "paired": False, "reverse": False, "buffer_loads": False}
 _ON_A_GPU = ("b1-h32-s2048-d128", "mha-4k", "llama3-8b", "gpt-oss-full", "diffusion", "varlen")
 
@@ -24,7 +26,7 @@ def command(
     csv: report.CsvOption = None,
 ) -> None:
     """Portable attention with each switch on. A ratio is the time with all switches off over the time with it on."""
-    cases = {case.name: case for case in all_cases()}
+    cases = {case.name: case for case in listed.cases("attention")}
     names = names or list(_ON_A_GPU if target.local_gpu() else ["causal"])
     if unknown := [name for name in names if name not in cases]:
         raise typer.BadParameter(f"{unknown[0]!r} is none of {', '.join(cases)}", param_hint="--case")
@@ -38,16 +40,17 @@ def command(
     report.show("The portable attention kernels' switches", rows, list(variants))
 
 
-def _measure(case: Case, backward: bool, variants: dict[str, dict[str, Any]]) -> report.Row:
-    x, arch = case.arrays(), target.current().likeliest
-    [job] = jobs_of(case.ours(), [x])
-    configs: list[Any] = [rule(job.problem, arch).config for rule in (portable.forward_rule, portable.backward_rule)]
-    expected = jax.jit(step(case.ours(implementation="xla"), backward), compiler_options=untuned())(x)
+def _measure(case: Listed, backward: bool, variants: dict[str, dict[str, Any]]) -> report.Row:
+    training, call = replace(case.call, grad=True), replace(case.call, grad=backward)
+    records = explain(functools.partial(training.run, implementation="portable"), training.like())
+    configs: list[Any] = list(dict.fromkeys(record.config for record in records))
+    x = call.draw()
+    expected = jax.jit(functools.partial(call.run, implementation="xla"), compiler_options=untuned())(x)
     check = samples.checker(x, expected)
 
     def time(switches: dict[str, Any]) -> float:
         config = tuple(replace(config, **_OFF | switches) for config in configs)
-        program = jax.jit(step(case.ours(config=config), backward))
+        program = jax.jit(functools.partial(call.run, config=config))
         if fault := check(program(x), expected):
             raise RuntimeError(f"{case.name} with {switches or 'no switch'}: {fault}")
         return measure(program, [x], **({} if target.local_gpu() else {"runs": 1})).time

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxattn.lowering.runtime import target
-from jaxattn.tools.bench.samples import noise
+from jaxattn.tools.samples import noise
 
 RUNS = 11
 

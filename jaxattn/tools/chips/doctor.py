@@ -14,13 +14,13 @@ import typer
 
 from jaxattn.configs.architectures import KIB
 from jaxattn.lowering.runtime import target
-from jaxattn.tools.bench import samples
+from jaxattn.tools import samples, workloads
 from jaxattn.tools.bench.timing import untuned
-from jaxattn.tools.chips.examples import EXAMPLES, Example
 from jaxattn.tools.chips.invariants import INVARIANTS, Pair
 from jaxattn.tools.errors import errors_as_messages
 from jaxattn.tools.explain import explain
 from jaxattn.tools.tuning.tuner import describe_setup
+from jaxattn.tools.workloads.workload import Workload
 from jaxattn.version import NEWEST_JAX, OLDEST_JAX
 
 _SETTINGS = ("JAXATTN_", "TRITON_", "AMDGCN_", "HSA_OVERRIDE_")
@@ -83,10 +83,10 @@ def _with_support(version: str) -> str:
 def _checks() -> Iterator[tuple[str, Check]]:
     for name, invariant in INVARIANTS.items():
         yield name, functools.partial(_exact, invariant)
-    for example in EXAMPLES:
-        yield f"{example.name}, small", functools.partial(_against_plain_jax, example, example.small)
+    for example in workloads.examples():
+        yield f"{example.name}, small", functools.partial(_against_plain_jax, example.small, example.config)
         if target.local_gpu():  # Only these reach the largest tilings.
-            yield f"{example.name}, typical", functools.partial(_against_plain_jax, example, example.typical)
+            yield f"{example.name}, typical", functools.partial(_against_plain_jax, example.typical, example.config)
 
 
 def _exact(invariant: Callable[[], Pair], _: list[str]) -> str | None:
@@ -97,14 +97,8 @@ def _exact(invariant: Callable[[], Pair], _: list[str]) -> str | None:
     return f"{len(wrong)} of {got.size} elements are wrong; the one at {first} is {got[first]}, not {expected[first]}"
 
 
-def _against_plain_jax(example: Example, sizes: tuple[Any, ...], details: list[str]) -> str | None:
-    random = np.random.default_rng(0)
-    arguments = [
-        random.standard_normal(x.shape, np.float32).astype(x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else x
-        for x in example.arguments(*sizes)
-    ]
-    kernels = functools.partial(example.function, implementation="triton", config=example.config)
-    details += [f"{record.kernel}: {record.config} ({record.source})" for record in explain(kernels, *arguments)]
-    plain = jax.jit(functools.partial(example.function, implementation="xla"), compiler_options=untuned())
-    expected = plain(*arguments)
-    return samples.checker(arguments, expected)(jax.jit(kernels)(*arguments), expected)
+def _against_plain_jax(call: Workload, config: Any, details: list[str]) -> str | None:
+    x, kernels = call.sample(), functools.partial(call.run, implementation="triton", config=config)
+    details += [f"{record.kernel}: {record.config} ({record.source})" for record in explain(kernels, x)]
+    expected = jax.jit(functools.partial(call.run, implementation="xla"), compiler_options=untuned())(x)
+    return samples.checker(x, expected)(jax.jit(kernels)(x), expected)

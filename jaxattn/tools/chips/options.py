@@ -10,6 +10,7 @@ import typer
 from jaxattn.configs.architectures import INTERPRETER, architecture
 from jaxattn.lowering.runtime import target
 from jaxattn.tools.chips import survey
+from jaxattn.tools.errors import complain
 from jaxattn.tools.tuning.command import extra_columns
 
 Archs = Annotated[str | None, typer.Option("--arch", help="As in gfx942,sm90. The default is this machine's GPU.")]
@@ -52,5 +53,5 @@ def chosen_kernels(
     calls = given if files or shapes else functools.partial(survey.typical_calls, only)
     found = [kernel for name in names for kernel in survey.kernels(name, units, calls, skipped.append)]
     for line in dict.fromkeys(skipped):
-        typer.echo(f"{line}: LEFT OUT", err=True)
+        complain(f"{line}: LEFT OUT")
     return found, bool(skipped)

@@ -3,9 +3,7 @@
 import contextlib
 import multiprocessing
 import os
-import re
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,9 +14,9 @@ from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.selection import Choice
 from jaxattn.lowering.runtime import target
 from jaxattn.lowering.runtime.records import Launch
-from jaxattn.tools.chips import examples
+from jaxattn.tools import workloads
 from jaxattn.tools.tuning import shapes
-from jaxattn.tools.tuning.jobs import Job, jobs_of
+from jaxattn.tools.tuning.jobs import Job
 
 MOST_WORKERS = 8
 
@@ -52,41 +50,22 @@ def _plan(job: Job) -> tuple[Choice, list[Launch]]:
 
 
 def typical_calls(only: str | None = None) -> Calls:
-    for example in examples.named(only):
-        yield from ((example.name, job) for job in jobs_of(example.function, example.arguments(*example.typical)))
+    return [(example.name, job) for example in workloads.named(only) for job in shapes.jobs(example.typical)]
 
 
-def file_calls(path: Path, columns: Mapping[str, Sequence[str]], skip: Callable[[str], object]) -> Calls:
+def file_calls(path: Path, columns: shapes.Columns, skip: Callable[[str], object]) -> Calls:
     """`skip` is told of each row that no op here can run."""
     return _calls(shapes.read(path, columns), skip)
+
+
+def shape_calls(text: str, columns: shapes.Columns, skip: Callable[[str], object]) -> Calls:
+    return _calls(shapes.parse(text, columns), skip)
 
 
 def _calls(read: shapes.Shapes, skip: Callable[[str], object]) -> Calls:
     for line in dict.fromkeys(read.unsupported):
         skip(line)
     return [(str(job), job) for job in read.jobs]
-
-
-def shape_calls(text: str, columns: Mapping[str, Sequence[str]], skip: Callable[[str], object]) -> Calls:
-    """For one row of a shape file, written as `m=16,n=4096,k=4096`."""
-    names, signs, values = zip(*(cell.partition("=") for cell in text.split(",")), strict=True)
-    if not all(signs):
-        raise ValueError(f"--shape takes a shape file's columns with their values, as in m=16,n=64,k=64; got {text!r}")
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "shape.csv")
-        path.write_text(f"{','.join(names)}\n{','.join(values)}\n", encoding="utf-8")
-
-        def reworded(message: str) -> str:
-            message = re.sub(rf"{re.escape(str(path))}(, line \d)?", lambda _: f"--shape {text}", message)
-            return message.replace("neither this line nor any below is a header with", "expected")
-
-        try:
-            read = shapes.read(path, columns)
-        except ValueError as error:
-            raise ValueError(reworded(str(error))) from None
-    if read.unused_columns:
-        raise ValueError(f"--shape {text}: its op has no such column as {read.unused_columns[0]}")
-    return _calls(read, lambda line: skip(reworded(line)))
 
 
 def kernels(arch: str, units: int | None, calls: Callable[[], Calls], skip: Callable[[str], object]) -> list[Kernel]:

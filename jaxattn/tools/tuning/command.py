@@ -8,8 +8,9 @@ from typing import Annotated
 
 import typer
 
-from jaxattn.tools.errors import errors_as_messages
-from jaxattn.tools.tuning import shapes, sheet, tuner
+from jaxattn.tools import sheet
+from jaxattn.tools.errors import complain, errors_as_messages
+from jaxattn.tools.tuning import shapes, tuner
 from jaxattn.tools.tuning.outcomes import Report
 
 
@@ -40,10 +41,10 @@ def command(
         read = [shapes.read(path, extra) for path in files]
         for path, each in zip(files, read, strict=True):
             if each.unused_columns:
-                typer.echo(f"{path}: these columns play no part: {', '.join(each.unused_columns)}", err=True)
+                complain(f"{path}: these columns play no part: {', '.join(each.unused_columns)}")
         unsupported = list(dict.fromkeys(line for each in read for line in each.unsupported))
         for line in unsupported:
-            typer.echo(f"{line}: FAILED", err=True)
+            complain(f"{line}: FAILED")
         jobs = [job for each in read for job in each.jobs]
         if dry_run:
             typer.echo("\n".join(dict.fromkeys(map(str, jobs))))

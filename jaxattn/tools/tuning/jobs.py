@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxattn.configs import table_file
 from jaxattn.lowering.primitive import OBSERVER, OPS, Call, Op
 from jaxattn.lowering.runtime.launch import equations
-from jaxattn.tools.bench.samples import noise
+from jaxattn.tools.samples import noise
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.selection import Choice, Config
 from jaxattn.lowering.runtime import target
-from jaxattn.tools.bench import cold, samples
+from jaxattn.tools import samples
+from jaxattn.tools.bench import cold
 from jaxattn.tools.tuning.jobs import Job
 
 

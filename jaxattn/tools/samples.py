@@ -1,6 +1,7 @@
 """Random operands to time on, and the check of one backend's results against another's."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxattn.lowering.quantize.operands import Quantized
+
+LARGEST_DIFFERENCE = 0.02
+"""Between two 16-bit results, as a share of their norm. Each is off by under 0.005."""
+LARGEST_FP8_DIFFERENCE = 0.08
+"""From the result on the 16-bit inputs. Rounding one operand to FP8 moves it by about 0.027."""
+
+_DRAWN_ON_THE_HOST = 2**20
+"""Elements. NumPy draws as many in less time than it takes to compile a generator."""
 _POOL = 262_139
 """A prime, so that no two rows of an array are alike."""
 _SPREAD = 0.25
@@ -34,6 +44,34 @@ def noise[T](like: T) -> Callable[[], T]:
         return jax.tree.unflatten(structure, [fill(*numbered) for numbered in enumerate(leaves)])
 
     return functools.partial(jax.jit(make).lower(_pool()).compile(), _pool())
+
+
+def normal(seed: int, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    if math.prod(shape) <= _DRAWN_ON_THE_HOST:
+        return jax.device_put(np.random.default_rng(seed).standard_normal(shape, np.float32).astype(jnp.dtype(dtype)))
+    return _normal_on_the_device(seed, shape, jnp.dtype(dtype))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _normal_on_the_device(seed: int, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    return jax.random.normal(jax.random.key(seed), shape).astype(dtype)
+
+
+def size_in_bytes(arrays: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays))
+
+
+def numbers(results: Any) -> list[jax.Array]:
+    """A pytree's arrays in fp32, with any scales applied."""
+    leaves = jax.tree.leaves(results, is_leaf=lambda x: isinstance(x, Quantized))
+    return [x.dequantize() if isinstance(x, Quantized) else x.astype(jnp.float32) for x in leaves]
+
+
+@jax.jit
+def difference(got: Any, expected: Any) -> jax.Array:
+    """The largest error of any result, as a share of its norm. It is NaN if any is."""
+    pairs = zip(numbers(got), numbers(expected), strict=True)
+    return jnp.stack([jnp.linalg.vector_norm(x - y) / jnp.linalg.vector_norm(y) for x, y in pairs]).max()
 
 
 def _errors(got: jax.Array, expected: jax.Array) -> jax.Array:
