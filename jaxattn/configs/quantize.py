@@ -53,5 +53,5 @@ def rule(problem: QuantizeProblem, arch: Architecture) -> Choice:
     per_thread = 32 if problem.size >= 16384 * arch.units else 16
     elements = max(4 * arch.wave_size * per_thread, problem.block_elements)
     warps = max(4, elements // (64 * arch.wave_size))
-    reason = "a thread block holds all that shares a scale: one pass" if problem.block else "the scales come first, then the values"
+    reason = "a tile holds whole blocks: one pass" if problem.block else "the scales come first, then the values"
     return Choice(QuantizeConfig(elements, warps), reason)

@@ -16,6 +16,7 @@ from jaxattn.lowering.sharding.partition import mesh_of
 from jaxattn.ops import caches
 from jaxattn.ops.arguments import Implementation, check_config, check_implementation
 from jaxattn.ops.attention.options import places
+from jaxattn.ops.derivatives import not_differentiable
 
 
 def write_pages[Pages: (jax.Array, Quantized)](
@@ -55,12 +56,15 @@ def write_pages[Pages: (jax.Array, Quantized)](
 
     operands = WriteOperands(target, source, slots, fixed)
     if implementation == "xla":
-        rows, scales = write_op.unbound(lambda x: plain.write(x, group), operands, group, batch_rank=0)
+        given = jax.lax.stop_gradient(operands) if isinstance(old, Quantized) else operands
+        rows, scales = write_op.unbound(lambda x: plain.write(x, group), given, group, batch_rank=0)
     else:
         rows, scales = write_op(
             vary_together(operands), group, batch_rank=0, implementation=implementation, config=config
         )
-    return Quantized(rows, scales if fixed is None else fixed, old.block) if isinstance(old, Quantized) else rows  # type: ignore[return-value]
+    if not isinstance(old, Quantized):
+        return rows
+    return not_differentiable(Quantized(rows, scales if fixed is None else fixed, old.block), operands)  # type: ignore[return-value]
 
 
 def page_slots(
@@ -95,7 +99,7 @@ def page_slots(
         if positions.ndim != 1:
             raise ValueError(f"positions must have shape [T] with cu_seqlens, got {positions.shape}")
 
-    find = functools.partial(plain.find_slots, *pages.shape[:2])
+    find = functools.partial(plain.find_slots, pages.shape[0], pages.shape[1])
     mesh = mesh_of([jax.typeof(table), jax.typeof(positions)])
     if not mesh.explicit_axes:
         return find(table, positions, cu_seqlens)

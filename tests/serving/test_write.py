@@ -97,6 +97,17 @@ def test_empty_axes_leave_the_pages_as_they_are(block, implementation):
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(np.float32(a), np.float32(b)), *before_and_after())
 
 
+def test_plain_jax_differentiates_plain_pages_and_refuses_quantised_ones():
+    def total(x, pages):
+        pages = jaxattn.write_pages(pages, x, SLOTS, implementation="xla")
+        return (pages.dequantize() if isinstance(pages, jaxattn.Quantized) else pages).sum()
+
+    gradient = jax.jit(jax.grad(total))
+    np.testing.assert_array_equal(gradient(X, PAGES), np.broadcast_to(KEPT[..., None, None], X.shape))
+    with pytest.raises(TypeError, match="a Quantized result has no derivative"):
+        gradient(X, quantised(PAGES, (None,))[0])
+
+
 TABLE = np.int32([[4, 0, 2], [3, -1, 2**30], [5, 1, -(2**31)]])
 
 

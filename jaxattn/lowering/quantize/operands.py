@@ -87,7 +87,6 @@ jax.export.register_pytree_node_serialization(
     serialized_name="jaxattn.Quantized",
     serialize_auxdata=lambda block: json.dumps(block).encode(),
     deserialize_auxdata=lambda text: tuple(json.loads(text)),
-    from_children=Quantized.tree_unflatten,
 )
 
 
@@ -110,10 +109,11 @@ def _full(block: Block, shape: tuple[int, ...]) -> Block:
 
 def block_sizes(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
     """A block's extent on every axis."""
-    return tuple(
-        (size or n) if jax.export.is_symbolic_dim(n) else max(min(size or n, n), 1)
-        for n, size in zip(shape, _full(block, shape), strict=True)
-    )
+
+    def extent(n: Any, size: int | None) -> Any:
+        return (size or n) if jax.export.is_symbolic_dim(n) else max(min(size or n, n), 1)
+
+    return tuple(map(extent, shape, _full(block, shape)))
 
 
 def scales_shape(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
