@@ -14,7 +14,7 @@ from jaxattn.lowering.quantize.operands import FP8_DTYPES, Quantized
 from jaxattn.ops.arguments import KERNEL_DTYPES, Implementation, one_of
 from jaxattn.ops.attention.options import band, clamp, integers
 from jaxattn.ops.attention.paged import paged_attention
-from jaxattn.ops.pages import write_pages
+from jaxattn.ops.pages import page_slots, write_pages
 
 
 class Pages(nnx.Module):
@@ -77,7 +77,8 @@ class PagedCache(nnx.Module):
             counts = clamp(integers("lengths", counts, q.shape[:1]), 0, count)
         positions = self.positions(count)
         lengths = self.lengths[...] + (count if counts is None else counts)
-        slots = self._slots(positions, lengths)
+        stored = positions < jnp.minimum(lengths, self.max_length)[:, None]
+        slots = page_slots(self.block_table[...], jnp.where(stored, positions, -1), self.keys.values[...])
         lost = self._lost(lengths, options["window"])
         self.lengths.set_value(lengths)
         keys, values = self.keys.write(k, slots, writer), self.values.write(v, slots, writer)
@@ -94,11 +95,3 @@ class PagedCache(nnx.Module):
         outside = (table < 0) | (table >= pages)
         room = min(self.max_length, table.shape[1] * page_size)
         return (before < 0) | (lengths > room) | (needed & outside).any(1)
-
-    def _slots(self, positions: jax.Array, lengths: jax.Array) -> jax.Array:
-        """-1 for padding, and for what does not fit."""
-        page_size = self.keys.values.shape[1]
-        pages = jnp.take_along_axis(self.block_table[...], positions // page_size, 1, mode="clip")
-        stored = positions < jnp.minimum(lengths, self.max_length)[:, None]
-        stored &= (pages >= 0) & (pages < self.keys.values.shape[0]) & (positions >= 0)
-        return jnp.where(stored, pages * page_size + positions % page_size, -1)
