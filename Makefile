@@ -1,7 +1,10 @@
 # The GPU extra that this machine can use, if any.
-GPU ?= $(shell if nvidia-smi -L >/dev/null 2>&1; then echo ,cuda; elif [ -e /dev/kfd ]; then echo ,rocm; fi)
+GPU ?= $(shell if nvidia-smi 2>/dev/null | grep -q 'CUDA Version: 12'; then echo ,cuda12; \
+	elif nvidia-smi -L >/dev/null 2>&1; then echo ,cuda; elif [ -e /dev/kfd ]; then echo ,rocm; fi)
 BIN := .venv/bin
 export PYTHON
+# With this set, as in many containers, each process would compile JAX's source anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test slow lint lowering manual installs chart notebooks sweep
 

@@ -24,6 +24,9 @@ from jaxattn.ops.rope import qk_norm_rope_quant, rope
 from jaxattn.tools.benchmark import benchmark
 from jaxattn.tools.explain import explain
 from jaxattn.tools.tuning.tuner import tune
+from jaxattn.version import VERSION
+
+__version__ = VERSION
 
 __all__ = [
     "ATTENTION_CHECKPOINT_NAMES",

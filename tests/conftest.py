@@ -24,7 +24,7 @@ hypothesis.settings.load_profile("seeded")
 if jax.default_backend() == "cpu":  # These programs run once, so compiling them is most of the suite's time.
     jax.config.update("jax_disable_most_optimizations", True)
 
-PLUGINS = {"cuda": "jax_cuda13_plugin", "rocm": "jax_rocm7_plugin"}
+PLUGINS = {"cuda": ("jax_cuda13_plugin", "jax_cuda12_plugin"), "rocm": ("jax_rocm7_plugin",)}
 
 
 @pytest.hookimpl(tryfirst=True)  # Before xdist reads the groups
@@ -41,6 +41,6 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")
     for marker in item.iter_markers("lowering"):
-        plugin = PLUGINS[marker.args[0]]
-        if "LOWERING_PLATFORM" not in os.environ and not importlib.util.find_spec(plugin):
-            pytest.skip(f"needs {plugin}; `make lowering` runs this test")
+        plugins = PLUGINS[marker.args[0]]
+        if "LOWERING_PLATFORM" not in os.environ and not any(map(importlib.util.find_spec, plugins)):
+            pytest.skip(f"needs {plugins[0]}; `make lowering` runs this test")
