@@ -30,6 +30,7 @@ def listed(tmp_path):
         CLEAN.replace(",", ";"),
         CLEAN.replace(",", "\t").encode("utf-16"),
         CLEAN.encode("utf-8-sig"),
+        f"```csv\n{CLEAN}```\n",
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.lower().replace(",", " , "),
