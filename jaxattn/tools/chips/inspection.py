@@ -46,7 +46,9 @@ def inspect(
     console.width = max(console.width, 150)
     for arch, rows in itertools.groupby(zip(kernels, used, strict=True), lambda row: row[0].arch):
         table = Table(
-            *(Column("call", overflow="fold", max_width=28), Column("kernel", no_wrap=True), "config"),
+            Column("call", overflow="fold", max_width=28),
+            Column("kernel", no_wrap=True),
+            "config",
             *(Column(name.replace(" ", "\n", 1), justify="right", no_wrap=True) for name in _FIGURES),
             title=f"{arch.name}: {arch.units} units, {arch.shared_memory // KIB} KiB of shared memory (LDS)",
         )

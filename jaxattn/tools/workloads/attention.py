@@ -259,7 +259,7 @@ def document_span(options: Row, name: str, q_len: int, kv_len: int) -> Span | No
 
 
 _example = functools.partial(Example.of, causal=True, grad=True)
-_MANY: dict[str, Any] = {"softcap": 20.0, "dropout": 0.1, "sinks": True, "bias": True, "own_cotangent": True}
+_MANY: dict[str, Any] = {"softcap": 20.0, "sinks": True, "bias": True, "own_cotangent": True}
 _SWITCHES: dict[str, Any] = {"chiplets": 8, "paired": True, "reverse": True}
 
 EXAMPLES = (
@@ -268,6 +268,7 @@ EXAMPLES = (
         Attention(4, 1024, 1024, 16, 16, 64, 64, window=512, lengths=(512, 1024), grad=True, **_MANY),
         Attention(2, 70, 70, 1, 1, 32, 32, window=35, lengths=(35, 70), grad=True, **_MANY),
     ),
+    _example("attention, dropout", Attention, (4, 1024, 1024, 16, 16, 64, 64), (2, 40, 40, 1, 1, 32, 32), dropout=0.1),
     _example("attention, causal", Attention, (2, 4096, 4096, 32, 8, 128, 128), (1, 150, 150, 2, 1, 128, 128)),
     _example("attention, head dim 256", Attention, (1, 4096, 4096, 8, 4, 256, 256), (1, 70, 70, 1, 1, 256, 256)),
     Example.of("attention, split keys", Attention, (1, 128, 16384, 4, 4, 64, 64), (1, 40, 2100, 1, 1, 64, 64)),

@@ -20,6 +20,7 @@ MAX_SEQUENCES = 2**22
 class Varlen(Attention):
     NAME = "attention-varlen"
     AXES = ("batch", "q_heads")
+    DIVIDED = "q_heads"
     OPTIONS = ("varlen", "window", "softcap", "dropout", "sinks")
     MARKS = ("varlen",)
 
@@ -59,7 +60,7 @@ EXAMPLES = (
         "attention, packed",
         Varlen,
         (1, 8192, 8192, 16, 4, 64, 64),
-        (2, 75, 75, 1, 1, 64, 64),
+        (2, 75, 75, 2, 1, 64, 64),
         causal=True,
         grad=True,
         bounds=(0, 0.05, 0.55, 0.55, 0.7, 0.98),

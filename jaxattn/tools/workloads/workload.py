@@ -46,7 +46,9 @@ class Workload(ABC):
     SWEPT: ClassVar[Mapping[str, Sequence[str]]] = {}
     """If a file lacks one of these columns, each row is repeated for its values."""
     AXES: ClassVar[tuple[str, ...]]
-    """The fields that are sizes of axes. Devices can divide the first, and an export can leave it symbolic."""
+    """The fields that are sizes of axes. The first counts examples or tokens, and an export can leave it symbolic."""
+    DIVIDED: ClassVar[str | None] = None
+    """One that devices can divide, if they cannot divide the first."""
     DIFFERENTIABLE: ClassVar[tuple[str, ...]] = ()
     """The inputs that have gradients."""
 
@@ -120,7 +122,7 @@ class Workload(ABC):
 
 
 class Example(NamedTuple):
-    """A workload's first example should combine as many options as it can: the tests put it through every transform."""
+    """The tests put a workload's first through every transform, so it should combine many options, but no dropout."""
 
     name: str
     typical: Workload
