@@ -23,7 +23,7 @@ _YES, _NO = ("true", "yes", "y", "on"), ("false", "no", "n", "off", "none")
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
 
 _COMMENT = re.compile(r"```|#(?!(n/a|[a-z/0]+[!?])$)")
-"""Or a Markdown fence. A spreadsheet's error, such as #N/A or #VALUE!, stands for a value, and its row must not vanish."""
+"""Or a Markdown fence. A spreadsheet's error, such as #N/A, stands for a value, and its row must not vanish."""
 
 
 class Unsupported(Exception):
