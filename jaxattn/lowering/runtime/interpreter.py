@@ -7,6 +7,7 @@ another unless TRITON_INTERPRET is set for the whole process, and checks no boun
 import contextlib
 import dataclasses
 import functools
+import math
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ import numpy as np
 # Gluon copies functions out of `triton.language` on import, so it must not be first imported while that is patched.
 import triton.experimental.gluon.language  # noqa: F401
 import triton.language as tl
+from triton.language.extra import libdevice
 
 # Private: the public way in needs TRITON_INTERPRET and PyTorch tensors.
 from triton.runtime import interpreter as stock
@@ -101,6 +103,7 @@ def interpreting(arrays: dict[Buffer, np.ndarray]) -> Iterator[Any]:
             scope.set_attr(tl, "inline_asm_elementwise", _inline_assembly)
             scope.set_attr(tl.constexpr, "__rmod__", lambda self, other: other % self.value)
             scope.set_attr(tl, "xor_sum", _xor_sum)
+            _stand_in_for_libdevice(scope)
             remember_types(scope)
             _repair_narrow_floats(scope)
             _check_bounds(scope, arrays)
@@ -123,6 +126,18 @@ def _inline_assembly(text: str, _constraints: str, arguments: Sequence[tl.tensor
         halves = (np.uint8(x >> shift).view(ml_dtypes.float8_e4m3fn) for shift in (0, 8))
         return tuple(as_tensor(half.astype(np.float16)) for half in halves)
     raise NotImplementedError(f"the interpreter has no stand-in for {text}")
+
+
+def _stand_in_for_libdevice(scope: Any) -> None:
+    """NumPy knows most of these functions by their C names."""
+
+    def call(function: Callable[..., np.ndarray], *operands: tl.tensor) -> tl.tensor:
+        result = function(*(x.handle.data.astype(np.float64) for x in operands))
+        return tl.tensor(_encode(result, tl.float32), operands[0].type)
+
+    functions = {name: getattr(np, name) for name in dir(libdevice) if isinstance(vars(np).get(name), np.ufunc)}
+    for name, function in (functions | {"erfc": np.vectorize(math.erfc)}).items():
+        scope.set_attr(libdevice, name, functools.partial(call, function))
 
 
 def _xor_sum(x: tl.tensor, axis: int, keep_dims: bool = False) -> tl.tensor:
@@ -156,7 +171,8 @@ def _repair_narrow_floats(scope: Any) -> None:
 
     def binary(self: Any, a: Any, b: Any, operation: Any) -> Any:
         if a.dtype.scalar.name not in _NARROW:
-            return stock_binary(self, a, b, operation)
+            handle = stock_binary(self, a, b, operation)  # It labels a comparison with the type of its operands.
+            return stock.TensorHandle(handle.data, tl.int1) if handle.data.dtype == bool else handle
         result = operation(decode(a), decode(b))
         return stock.TensorHandle(result, tl.int1) if result.dtype == bool else _encode(result, a.dtype.scalar)
 
