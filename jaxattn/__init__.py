@@ -10,6 +10,7 @@ from jaxattn.configs.pages import WritePagesConfig
 from jaxattn.configs.quantize import QuantizeConfig
 from jaxattn.configs.rope import RopeConfig
 from jaxattn.lowering.quantize.operands import Quantized, fp8_dtype
+from jaxattn.ops.activations import gated
 from jaxattn.ops.attention.core import ATTENTION_CHECKPOINT_NAMES
 from jaxattn.ops.attention.dense import flash_attention
 from jaxattn.ops.attention.drop_in import dot_product_attention
@@ -48,6 +49,7 @@ __all__ = [
     "flash_attention",
     "flash_attention_varlen",
     "fp8_dtype",
+    "gated",
     "gemm",
     "merge_attention",
     "page_slots",

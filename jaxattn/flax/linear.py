@@ -13,16 +13,16 @@ from jaxattn.configs.gemm.hopper import HopperGemm
 from jaxattn.configs.gemm.portable import PortableGemm
 from jaxattn.flax.adapters import has_qwix_rule, hidden_from_qwix, is_under_lora
 from jaxattn.flax.arguments import matmul_precision, xla_if_few
-from jaxattn.lowering.gemm.plain import ACTIVATIONS
+from jaxattn.ops.activations import Activation, activate
 from jaxattn.ops.arguments import Implementation, check_implementation
-from jaxattn.ops.gemm import Activation, gemm
+from jaxattn.ops.gemm import gemm
 
 
 class Linear(nnx.Linear):
     """`nnx.Linear` on `gemm`, with the same parameters, and optionally an activation in the same kernel.
 
     Args:
-        activation: One of `gemm`'s. With `"swiglu"` the kernel has `out_features` columns and the result half as many.
+        activation: One of `gemm`'s. With a gated one the kernel has `out_features` columns and the result half as many.
         implementation: As in `gemm`.
         config: As in `gemm`.
         options: The keywords of `nnx.Linear`, all but `dot_general`.
@@ -55,7 +55,7 @@ class Linear(nnx.Linear):
         x = _checked(inputs, (self.in_features,))
         if has_qwix_rule():
             y = super().__call__(x, out_sharding)
-            return ACTIVATIONS[self.activation](y.astype(jnp.float32)).astype(y.dtype)
+            return activate(self.activation, y)
         options = {"activation": self.activation, "implementation": self.implementation, "config": self.config}
         return _resharded(_product(self, x, 1, **options), out_sharding)
 

@@ -1,7 +1,6 @@
 """`gemm`."""
 
-import functools
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +8,13 @@ import numpy as np
 
 from jaxattn.configs.gemm.hopper import HopperGemm
 from jaxattn.configs.gemm.portable import PortableGemm
-from jaxattn.configs.gemm.problem import SCALE_BLOCK
-from jaxattn.lowering.gemm import plain
-from jaxattn.lowering.gemm.plain import Operands, Options
+from jaxattn.formats import SCALE_BLOCK
+from jaxattn.lowering.gemm.operands import GemmOperands, GemmOptions, plain_dtype, sizes
 from jaxattn.lowering.gemm.primitive import gemm_op
 from jaxattn.lowering.primitive import vary_together
 from jaxattn.lowering.quantize.operands import Quantized
-from jaxattn.ops import arguments
-
-type Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "swiglu"]
+from jaxattn.ops import activations, arguments
+from jaxattn.ops.activations import Activation
 
 
 def gemm(
@@ -41,36 +38,37 @@ def gemm(
         b: `[K, N]`, of the same dtype.
         transpose_b: Whether `b` is `[N, K]`. Neither layout is copied.
         bias: `[N]`, of any floating type.
-        activation: `"swiglu"` is `silu(first half) * second half`, and gives N / 2 columns.
+        activation: A name, a function of one fp32 scalar, or `gated(f)`. A gated one, such as `"swiglu"`, takes the
+            first half of the columns as its gate, and gives N / 2 columns.
         out_dtype: The default is that of the plain operands, or bfloat16 if both are `Quantized`.
-        implementation: `None` for the fastest backend known, `"triton"` for a kernel, or `"xla"` for plain JAX.
+        implementation: `None` for the fastest backend known, `"triton"` for a kernel, `"portable"` for the plain-Triton
+            kernel, or `"xla"` for plain JAX.
         config: Forces a kernel and its tiling, for all but the products of a reverse-mode gradient.
     """
     arguments.check_implementation(implementation, config)
     arguments.check_config(config, PortableGemm, HopperGemm)
     transpose_b = arguments.flag("transpose_b", transpose_b)
-    if not isinstance(activation, str | None) or activation not in plain.ACTIVATIONS:
-        raise ValueError(f"activation must be one of {', '.join(map(repr, plain.ACTIVATIONS))}, got {activation!r}")
     operands = _operands(a, b, bias, transpose_b)
-    dtype = plain.plain_dtype(operands.a, operands.b)
+    dtype, batch_rank = plain_dtype(operands.a, operands.b), operands.a.ndim - 2
     allowed = [np.dtype(each) for each in arguments.KERNEL_DTYPES]
-    options = Options(
+    operands, traced, arrays = activations.traced(activation, vary_together(operands), batch_rank)
+    operands = operands._replace(arrays=arrays)
+    options = GemmOptions(
         dtype if out_dtype is None else arguments.one_of("out_dtype", out_dtype, allowed),
         transpose_b=transpose_b,
-        activation=activation,
+        activation=traced,
         exact=arguments.needs_true_fp32(dtype),
     )
-    if activation == "swiglu" and (n := plain.sizes(operands, options)[1]) % 2:
-        raise ValueError(f'activation="swiglu" needs b to have an even N, got {n}')
+    if (n := sizes(operands, options)[1]) % options.halves:
+        shown = f'"{activation}"' if isinstance(activation, str) else "gated(f)"
+        raise ValueError(f"activation={shown} needs b to have an even N, got {n}")
 
-    operands = vary_together(operands)
-    batch_rank = operands.a.ndim - 2
     if implementation == "xla":
-        return gemm_op.unbound(functools.partial(plain.gemm, options=options), operands, options, batch_rank=batch_rank)
-    return gemm_op(operands, options, batch_rank=batch_rank, implementation=implementation, config=config)
+        return gemm_op.differentiable_plain(operands, options, batch_rank)
+    return gemm_op(operands, options, batch_rank=batch_rank, implementation=implementation, config=config)[0]
 
 
-def _operands(a: Any, b: Any, bias: Any, transpose_b: bool) -> Operands:
+def _operands(a: Any, b: Any, bias: Any, transpose_b: bool) -> GemmOperands:
     """Checked, and with the batch axes of `a` in front of each."""
     named = {"a": a, "b": b}
     if floats := {name: x for name, x in named.items() if not isinstance(x, Quantized)}:
@@ -88,7 +86,7 @@ def _operands(a: Any, b: Any, bias: Any, transpose_b: bool) -> Operands:
     if bias is not None and bias.dtype not in arguments.KERNEL_DTYPES:
         bias = bias.astype(jnp.float32)
     shared = _blocked("b", b, k_first=not transpose_b), bias
-    return Operands(_blocked("a", a, k_first=False), *jax.tree.map(lambda x: x[(None,) * (a.ndim - 2)], shared))
+    return GemmOperands(_blocked("a", a, k_first=False), *jax.tree.map(lambda x: x[(None,) * (a.ndim - 2)], shared))
 
 
 def _blocked(name: str, x: Any, *, k_first: bool) -> Any:
@@ -97,7 +95,7 @@ def _blocked(name: str, x: Any, *, k_first: bool) -> Any:
         return x
     Quantized(x.values, x.scales, x.block)  # Mapping over the leaves may have broken the shapes.
     full = (1,) * (x.ndim - len(x.block)) + x.block
-    block = [None if size is None or size >= extent else size for size, extent in zip(full, x.shape, strict=True)]
+    block = [None if _is_whole(size, extent) else size for size, extent in zip(full, x.shape, strict=True)]
     other, along_k = block[-2:][:: -1 if k_first else 1]
     if along_k not in (None, SCALE_BLOCK) or other not in (None, 1, SCALE_BLOCK) or set(block[:-2]) - {None, 1}:
         raise ValueError(
@@ -107,3 +105,8 @@ def _blocked(name: str, x: Any, *, k_first: bool) -> Any:
     if x.shape[-1 if k_first else -2] == 1:  # A single row, which `vmap` may stack with others.
         block[-1 if k_first else -2] = 1
     return Quantized.tree_unflatten(tuple(block[-2:]), [x.values, x.scales])
+
+
+def _is_whole(size: int | None, extent: Any) -> bool:
+    """Whether one block covers an axis. An empty axis has no blocks, and a symbolic one may have many."""
+    return size is None or (not jax.export.is_symbolic_dim(extent) and 0 < extent <= size)

@@ -17,7 +17,7 @@ import jaxattn
 from jaxattn import DecodeAttention, PortableAttention, PortableAttentionGrad, PortableGemm
 from jaxattn.kernels.attention.decode import cache
 from jaxattn.kernels.attention.portable.rows import load_rows
-from jaxattn.kernels.gemm import portable as gemm_kernel
+from jaxattn.kernels.gemm.portable import loader as gemm_loader
 from jaxattn.lowering.runtime import compiler, target
 from jaxattn.tools.bench import decode, listed
 from jaxattn.tools.chips import survey
@@ -31,7 +31,7 @@ from tests.serving.cases import Batch
 WHOLE = os.environ.get("SWEEP") == "all"
 INSTINCT = ("gfx942", "gfx950", "gfx1250")
 AMD = (*INSTINCT, "gfx90a", "gfx1100", "gfx1201")
-OPERAND_LOADERS = (load_rows, gemm_kernel._load, cache._load_piece)
+OPERAND_LOADERS = (load_rows, gemm_loader.load, cache._load_piece)
 """As against what loads scales, row statistics, masks and lists of blocks."""
 
 

@@ -2,23 +2,45 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn import Quantized
+from jaxattn import Quantized, gated
 
 
 def _sigmoid(x):
     return 1 / (1 + np.exp(-x))
 
 
+def _gelu_tanh(x):
+    return x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2
+
+
+def _gated(function):
+    return lambda x: function(*np.split(x, 2, -1))
+
+
+def quick_gelu(x):
+    return x * jax.nn.sigmoid(1.702 * x)
+
+
+STEPS = np.float32([0.5, -2, 3, 1.25])
+CLAMPED = gated(lambda gate, up: jax.nn.silu(jnp.minimum(gate, 0.5)) * (jnp.clip(up, -1, 1) + 1))
+STEPPED = gated(lambda gate, up: jnp.asarray(STEPS)[(gate > 0) + 2 * (up > 0)] * gate * up)
+
 ACTIVATIONS = {
     None: lambda x: x,
     "relu": lambda x: np.maximum(x, 0),
+    "relu2": lambda x: np.maximum(x, 0) ** 2,
     "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
-    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "gelu_tanh": _gelu_tanh,
     "silu": lambda x: x * _sigmoid(x),
-    "swiglu": lambda x: (gate := np.split(x, 2, -1)[0]) * _sigmoid(gate) * np.split(x, 2, -1)[1],
+    "swiglu": _gated(lambda gate, up: gate * _sigmoid(gate) * up),
+    "geglu": _gated(lambda gate, up: _gelu_tanh(gate) * up),
+    quick_gelu: lambda x: x * _sigmoid(1.702 * x),
+    CLAMPED: _gated(lambda gate, up: (low := np.minimum(gate, 0.5)) * _sigmoid(low) * (np.clip(up, -1, 1) + 1)),
+    STEPPED: _gated(lambda gate, up: STEPS[(gate > 0) + 2 * (up > 0)] * gate * up),
 }
 
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxattn import HopperGemm, PortableGemm, Quantized, explain, gemm
+from jaxattn import HopperGemm, PortableGemm, Quantized, explain, gated, gemm, quantize
 from tests.accuracy import assert_accurate
 from tests.gemm import oracle
 from tests.gemm.oracle import numbers, operand
@@ -15,11 +15,11 @@ kernels = functools.partial(gemm, implementation="triton")
 plain = functools.partial(gemm, implementation="xla")
 
 
-def exact_gradients(a, b, bias, cotangent, transpose_b=False, activation=None):
+def exact_gradients(a, b, bias, cotangent, transpose_b=False, activation=None, out_dtype=None):
     a, b = numbers(a), numbers(b).T if transpose_b else numbers(b)
     inside, function = a @ b + numbers(bias), oracle.ACTIVATIONS[activation]
     # An output depends on one column of each half, so a whole half can be nudged at once.
-    halves = np.repeat(np.eye(2), b.shape[1] // 2, 1) if activation == "swiglu" else [1]
+    halves = np.repeat(np.eye(2), b.shape[1] // 2, 1) if cotangent.shape[-1] < b.shape[1] else [1]
     slopes = [(function(inside + 1e-6 * half) - function(inside - 1e-6 * half)) / 2e-6 for half in halves]
     d_inside = np.concatenate([numbers(cotangent) * slope for slope in slopes], -1)
     rows = d_inside.reshape(-1, b.shape[1])
@@ -34,12 +34,15 @@ def exact_gradients(a, b, bias, cotangent, transpose_b=False, activation=None):
         ({"transpose_b": True, "activation": "swiglu"}, PortableGemm(16, 32, 32)),
         ({"activation": "gelu"}, HopperGemm(64, 64)),
         ({"transpose_b": True}, HopperGemm(64, 64)),
+        ({"activation": oracle.CLAMPED}, HopperGemm(128, 96)),
+        ({"activation": oracle.STEPPED}, PortableGemm(splits=2)),
+        ({"activation": "geglu", "out_dtype": "float16"}, HopperGemm(128, 64)),
     ],
-    ids=str,
 )
 def test_gradients(options, config):
     a, b = operand(0, (2, 20, 72)), operand(1, (48, 72) if options.get("transpose_b") else (72, 48), size=0.1)
-    bias, cotangent = operand(2, (48,), "float32"), operand(3, (2, 20, 24 if "swiglu" in options.values() else 48))
+    like = jax.eval_shape(functools.partial(plain, **options), a, b)
+    bias, cotangent = operand(2, (48,), "float32"), operand(3, like.shape, like.dtype)
 
     def gradients(function, **how):
         pull = lambda *x: jax.vjp(lambda a, b, bias: function(a, b, bias=bias, **options, **how), *x)[1](cotangent)  # noqa: E731
@@ -152,6 +155,68 @@ def test_empty(a, b, how):
     np.testing.assert_array_equal(got, np.broadcast_to(bias, (*a[:-1], b[1])))
 
 
+@pytest.mark.parametrize("how", [None, "triton", "xla"])
+@pytest.mark.parametrize(
+    "blocks", [((128,), (128, 128)), ((None,), (None, 1)), ((128, 128), None), (None, (None, None))]
+)
+@pytest.mark.parametrize(("a", "b"), [((0, 256), (256, 128)), ((0, 3, 4), (4, 6)), ((3, 0), (0, 6)), ((3, 4), (4, 0))])
+def test_empty_and_quantised(a, b, blocks, how):
+    def ones(shape, block):
+        like = jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+        like = jax.eval_shape(lambda x: quantize(x, block), like) if block else like
+        return jax.tree.map(lambda x: np.ones(x.shape, x.dtype), like)
+
+    bias = np.arange(b[1], dtype=np.float32)
+    got = gemm(ones(a, blocks[0]), ones(b, blocks[1]), bias=bias, implementation=how)
+    np.testing.assert_array_equal(got, np.broadcast_to(bias, (*a[:-1], b[1])))
+
+
+@pytest.mark.parametrize("how", [None, "triton", "xla"])
+@pytest.mark.parametrize(("activation", "block"), [("gelu", None), ("geglu", (128, 128)), (oracle.CLAMPED, (None, 1))])
+def test_strict_promotion_and_debug_infs(activation, block, how):
+    a, b = operand(0, (2, 5, 24)), operand(1, (24, 16), FN if block else "bfloat16", block, size=0.2)
+    bias = operand(2, (16,), "float16")
+
+    def results(how):
+        out, pull = jax.vjp(lambda a, bias: gemm(a, b, bias=bias, activation=activation, implementation=how), a, bias)
+        return out, *pull(jnp.ones_like(out))
+
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"), jax.debug_infs(True):
+        got = results(how)
+    d_a, _, d_bias = exact_gradients(a, b, bias, np.ones(got[0].shape), activation=activation)
+    exact = oracle.gemm(a, b, bias=bias, activation=activation), d_a, d_bias
+    for name, *three in zip(("out", "a", "bias"), got, jax.jit(lambda: results("xla"))(), exact, strict=True):
+        assert_accurate(name, *three, dtype=jnp.bfloat16)
+
+
+@pytest.mark.parametrize("how", [None, "triton", "xla"])
+@pytest.mark.parametrize("block", [(128, 128), (None, 1)])
+@pytest.mark.parametrize(("scale", "small"), [(2.0**20, 2.0**-12), (2.0**-30, 2.0**15)])
+def test_scales_beyond_the_range_of_fp16(scale, small, block, how):
+    """Every number here is a power of two, so the results are exact."""
+    b = Quantized(np.ones((16, 16), FN), np.full((1, 16 if block[1] == 1 else 1), scale, np.float32), block)
+    a = np.full((3, 16), small, np.float16)
+    out, pull = jax.vjp(lambda a: gemm(a, b, implementation=how), a)
+    for got in (out, *pull(a)):
+        np.testing.assert_array_equal(got, np.full((3, 16), 16 * small * scale))
+
+
+@pytest.mark.parametrize("shape", ["batch, 3, 136", "2, tokens, 136"])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_export_with_a_symbolic_shape(shape, fp8):
+    b, like = operand(1, (136, 16), size=0.1), jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), jnp.bfloat16)
+
+    def layer(a, how="xla"):
+        a = quantize(a, (128,), implementation="xla") if fp8 else a
+        return gemm(a, b, activation=oracle.STEPPED, implementation=how)
+
+    a = operand(0, (2, 3, 136))
+    exact = oracle.gemm(quantize(a, (128,), implementation="xla") if fp8 else a, b, activation=oracle.STEPPED)
+    assert_accurate("result", jax.export.export(jax.jit(layer))(like).call(a), jax.jit(layer)(a), exact)
+    with pytest.raises(ValueError, match=r"gemm .* symbolic shape"):
+        jax.export.export(jax.jit(functools.partial(layer, how=None)))(like)
+
+
 A, B = np.ones((4, 256), np.float32), np.ones((256, 6), np.float32)
 
 
@@ -168,6 +233,10 @@ A, B = np.ones((4, 256), np.float32), np.ones((256, 6), np.float32)
         ({"bias": np.ones(4)}, ValueError, r"bias must be \[6\]"),
         ({"activation": "tanh"}, ValueError, "activation must be one of"),
         ({"activation": "swiglu", "b": B[:, :5]}, ValueError, "even N, got 5"),
+        ({"activation": gated(jnp.multiply), "b": B[:, :5]}, ValueError, r"gated\(f\) needs b to have an even N"),
+        ({"activation": ["relu"]}, ValueError, "activation must be one of"),
+        ({"activation": jax.lax.lgamma}, TypeError, "activation uses lgamma, which no kernel has"),
+        ({"activation": jax.lax.lgamma, "implementation": "xla"}, TypeError, "activation uses lgamma"),
         ({"out_dtype": jnp.int32}, TypeError, "out_dtype must be"),
         ({"a": operand(0, A.shape, FN, (64,))}, ValueError, "a must have a block that is whole or 128 along K"),
         ({"b": operand(0, B.shape, FN, (None,))}, ValueError, r"b must have a block .* along K \(axis 0\)"),

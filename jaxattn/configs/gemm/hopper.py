@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from jaxattn.configs.architectures import KIB, Architecture
-from jaxattn.configs.gemm.problem import SCALE_BLOCK, GemmProblem, estimate
+from jaxattn.configs.gemm.problem import GemmProblem, estimate
 from jaxattn.configs.selection import Config, over_shared_memory
+from jaxattn.formats import SCALE_BLOCK
 
 WIDTHS = (16, 32, 48, 64, 80, 96, 128, 144, 160, 192, 256)
 """Each is a power of two, or the sum of two."""
@@ -25,7 +26,7 @@ def ineligible(problem: GemmProblem, arch: Architecture) -> str | None:
         if problem.b_scales == "group":
             return "the sm90 kernel takes no weights with a scale for each column's group of 128"
         if problem.gated and problem.b_scales == "block" and problem.n % (2 * SCALE_BLOCK):
-            return "the sm90 kernel takes swiglu only if each half of the weights is whole blocks of scales"
+            return "the sm90 kernel takes a gated activation only if each half of the weights is whole blocks of scales"
     rows = problem.m if problem.transpose_a else problem.k, problem.k if problem.transpose_b else problem.n
     if any(row * problem.itemsizes[0] % 16 for row in rows) or problem.n % (16 if problem.gated else 8):
         return "the sm90 kernel takes only rows that are multiples of 16 bytes"
@@ -59,9 +60,9 @@ class HopperGemm(Config):
         """Whether results leave through shared memory. A small tile is done sooner straight from registers."""
         return self.block_m * self.block_n > 64 * 64 and self.block_m >= 64
 
-    def widths(self, problem: GemmProblem, gated: bool) -> tuple[int, ...]:
+    def widths(self, problem: GemmProblem, halves: int) -> tuple[int, ...]:
         """The powers of two that a tile's columns of the result are cut into."""
-        columns = self.block_n // 2 if gated else self.block_n
+        columns = self.block_n // halves
         if problem.quantised and columns == 256:  # One block of scales each.
             return SCALE_BLOCK, SCALE_BLOCK
         return tuple(1 << bit for bit in range(8, -1, -1) if columns >> bit & 1)

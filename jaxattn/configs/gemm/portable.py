@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 
 from jaxattn.configs.architectures import Architecture
-from jaxattn.configs.gemm.problem import SCALE_BLOCK, GemmProblem, estimate
+from jaxattn.configs.gemm.problem import GemmProblem, estimate
 from jaxattn.configs.selection import Config, over_shared_memory
 from jaxattn.configs.tiles import amd_switches, cdiv, over_registers, power_of_two, powers_of_two, warp_counts
+from jaxattn.formats import SCALE_BLOCK
 
 _STAGE_IN_REGISTERS = ("gfx90a", "gfx942", "gfx1100", "gfx1201")
 """These cannot copy straight into shared memory, so one stage of the pipeline needs none."""
@@ -100,7 +101,7 @@ def _tilings(problem: GemmProblem, arch: Architecture) -> list[PortableGemm]:
 def _loading_wide(config: PortableGemm, problem: GemmProblem, arch: Architecture) -> PortableGemm:
     """Takes longer steps, or else fewer warps, until each operand's block has 16 bytes for every thread."""
     a_size, b_size = problem.itemsizes
-    narrowest = min(config.block_m * a_size, config.block_n // (1 + problem.gated) * b_size)
+    narrowest = min(config.block_m * a_size, config.block_n // problem.halves * b_size)
     if problem.quantised:  # gfx950 copies shorter rows of FP8 to LDS in 4-byte pieces.
         config = replace(config, block_k=SCALE_BLOCK)
     while config.slices == 1 and narrowest * config.block_k < 16 * config.warps * arch.wave_size:

@@ -2,16 +2,15 @@
 
 from dataclasses import dataclass
 
-import ml_dtypes  # noqa: F401  (Teaches NumPy the names of bfloat16 and FP8.)
-import numpy as np
-
+from jaxattn import formats
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.tiles import cdiv
 
 MAX_SIZE = 2**30
 MAX_K = 2**28
 MAX_SPLITS = 32
-SCALE_BLOCK = 128
+GATED = "swiglu"
+"""The epilogue of every gated function, under the name by which tuned tables know it."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class GemmProblem:
     transpose_a: bool = False
     transpose_b: bool = False
     epilogue: str | None = None
-    """`"bias"` alone, an elementwise `"activation"` or `"swiglu"`. A bias next to those costs too little to count."""
+    """`"bias"` alone, an elementwise `"activation"` or `GATED`. A bias next to those costs too little to count."""
     b_scales: str | None = None
     """A scale for each `"column"`, for each column's `"group"` of 128 along K, or for each larger `"block"`."""
     exact: bool = False
@@ -42,7 +41,7 @@ class GemmProblem:
 
     @property
     def itemsizes(self) -> tuple[int, ...]:
-        return tuple(np.dtype(name).itemsize for name in self.dtypes)
+        return tuple(formats.of(name).nbytes(1) for name in self.dtypes)
 
     @property
     def quantised(self) -> bool:
@@ -50,7 +49,12 @@ class GemmProblem:
 
     @property
     def gated(self) -> bool:
-        return self.epilogue == "swiglu"
+        return self.epilogue == GATED
+
+    @property
+    def halves(self) -> int:
+        """Columns of the weights for each column of the result."""
+        return 1 + self.gated
 
     def native_fp8(self, arch: Architecture) -> bool:
         """Whether the matrix units take both operands as FP8."""

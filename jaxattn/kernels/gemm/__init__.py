@@ -1,1 +1,4 @@
-"""Matrix products. `tiles` and `epilogue` say what a tile is and how it ends; each kernel has its own main loop."""
+"""Matrix products. A kernel is a scheduler, an operand loader and an epilogue round its family's main loop.
+
+`scheduler` and `epilogue` serve both families. `portable` and `hopper` each have a loader and a main loop.
+"""

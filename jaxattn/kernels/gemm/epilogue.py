@@ -1,66 +1,64 @@
-"""What follows a product: the sum over splits of K, the bias and the activation, all in fp32."""
+"""What follows a product, in fp32. Every kernel takes its epilogue as an argument, and stores what that gives.
+
+An epilogue is a function of:
+    sums: the product at the block's columns and, if it is gated, at those of the second half of the weights.
+    block: which rows and columns of the result these are.
+    inputs: whatever arrays and numbers it needs, in a record of its own.
+    FUNCTION: a user's function, or None.
+It gives a tile for each output. It serves Gluon too, so it makes tensors only from those that it is given.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from jaxattn.kernels.batch import Batched, example_start
+from jaxattn.kernels.functions import evaluate
+
+
+class Block(NamedTuple):
+    example: tl.tensor
+    rows: tl.tensor
+    columns: tl.tensor
+    """Both have one axis, and may run past the ends."""
+    row_stop: tl.tensor
+    n: tl.tensor
+    """Columns of the result."""
+
+
+class ActivationInputs(NamedTuple):
+    bias: Batched | None
+    arrays: tuple[Batched, ...]
+    """Those that the activation closes over."""
 
 
 @triton.jit
-def _times_sigmoid(x: tl.tensor, of: tl.tensor) -> tl.tensor:
-    return x / (1 + tl.exp2(of * -1.4426950408889634))
+def inside(block: Block) -> tl.tensor:
+    return (block.rows < block.row_stop)[:, None] & (block.columns < block.n)[None, :]
 
 
 @triton.jit
-def biased(x: tl.tensor, bias: Batched, example: tl.tensor, columns: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    if bias is not None:
-        x += tl.load(example_start(bias, example) + columns, inside, other=0.0).to(tl.float32)[None, :]
-    return x
+def store(out: tl.tensor, x: tl.tensor, block: Block, slab: tl.tensor, m: tl.tensor) -> None:
+    """Rounds `x` into its place in `out [slabs, m, n]`."""
+    pointers = out + (slab.to(tl.int64) * m + block.rows[:, None]) * block.n + block.columns[None, :]
+    tl.store(pointers, x.to(out.dtype.element_ty), inside(block))
 
 
 @triton.jit
-def finished(
-    halves: tl.tuple, bias: Batched, example: tl.tensor, columns: tl.tensor, n: tl.tensor, ACTIVATION: tl.constexpr
-) -> tl.tensor:
-    """`halves` holds the product at `columns` and, for swiglu, at `columns + n`."""
-    x = biased(halves[0], bias, example, columns, columns < n)
-    if ACTIVATION == "relu":
-        x = tl.where(x < 0, 0.0, x)  # A maximum would drop NaN.
-    elif ACTIVATION == "gelu":
-        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
-    elif ACTIVATION == "gelu_tanh":  # (1 + tanh u) / 2 is sigmoid 2u.
-        x = _times_sigmoid(x, 1.5957691216057308 * (x + 0.044715 * x * x * x))
-    elif ACTIVATION == "silu":
-        x = _times_sigmoid(x, x)
-    elif ACTIVATION == "swiglu":
-        x = _times_sigmoid(x, x) * biased(halves[1], bias, example, columns + n, columns < n)
-    return x
-
-
-@triton.jit
-def _sum_of_splits(pointers: tl.tensor, inside: tl.tensor, stride: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
-    total = tl.load(pointers, inside)
-    for split in tl.static_range(1, SPLITS):
-        total += tl.load(pointers + split * stride, inside)
-    return total
-
-
-@triton.jit
-def gemm_sum_splits(
-    partials: tl.tensor, bias: Batched, m: tl.tensor, n: tl.tensor, out: tl.tensor, SPLITS: tl.constexpr,
-    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Adds up `partials [examples, SPLITS, m, columns]` in a fixed order, so that every run gives the same bits."""
-    HALVES: tl.constexpr = 2 if ACTIVATION == "swiglu" else 1
-    across, down = tl.cdiv(n, COLUMNS), tl.cdiv(m, ROWS)
-    band = tl.program_id(0) // across
-    example = (band // down).to(tl.int64)
-    rows = (band % down * ROWS + tl.arange(0, ROWS))[:, None]
-    columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
-    inside = (rows < m) & (columns < n)[None, :]
-    pointers = partials + (example * SPLITS * m + rows) * (HALVES * n) + columns[None, :]
+def biased(sums: tl.tuple, block: Block, bias: Batched, FUNCTION: tl.constexpr) -> tuple:
     halves = ()
-    for half in tl.static_range(HALVES):
-        halves += (_sum_of_splits(pointers + half * n, inside, m.to(tl.int64) * (HALVES * n), SPLITS),)
-    result = finished(halves, bias, example, columns, n, ACTIVATION)
-    tl.store(out + (example * m + rows) * n + columns[None, :], result.to(out.dtype.element_ty), inside)
+    for half in tl.static_range(len(sums)):
+        x = sums[half]
+        if bias is not None:
+            pointers = example_start(bias, block.example) + (block.columns + half * block.n)
+            x += tl.load(pointers, block.columns < block.n, other=0.0).to(tl.float32)[None, :]
+        halves += (x,)
+    return halves
+
+
+@triton.jit
+def activated(sums: tl.tuple, block: Block, inputs: ActivationInputs, FUNCTION: tl.constexpr) -> tuple:
+    """Under differentiation the function also gives its derivatives, which are further outputs."""
+    arrays = [example_start(array, block.example) for array in inputs.arrays]
+    return evaluate(FUNCTION, biased(sums, block, inputs.bias, None), arrays)

@@ -1,73 +1,26 @@
-"""GEMM's operands, and its meaning in plain JAX."""
+"""GEMM in plain JAX."""
 
-import functools
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from jaxattn.lowering.functions.plain import evaluate
+from jaxattn.lowering.gemm.operands import GemmOperands, GemmOptions, plain_dtype
 from jaxattn.lowering.quantize.operands import Quantized
-
-
-class Operands(NamedTuple):
-    """`a` and `b` are matrices after the batch axes, plain or `Quantized` with a block of two sizes."""
-
-    a: Any
-    b: Any
-    bias: Any = None
-
-
-@dataclass(frozen=True)
-class Options:
-    out_dtype: np.dtype
-    transpose_a: bool = False
-    transpose_b: bool = False
-    activation: str | None = None
-    exact: bool = False
-    """Whether fp32 products must be true fp32."""
-    summed: tuple[int, ...] = ()
-    """For the gradient of a shared operand: batch axes, counted from the end, over which the product sums too."""
-
-
-def _swiglu(x: jax.Array) -> jax.Array:
-    gate, up = jnp.split(x, 2, axis=-1)
-    return jax.nn.silu(gate) * up
-
-
-ACTIVATIONS: dict[str | None, Callable[[jax.Array], jax.Array]] = {
-    None: lambda x: x,
-    "relu": jax.nn.relu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
-    "silu": jax.nn.silu,
-    "swiglu": _swiglu,
-}
-
-
-def sizes(operands: Operands, options: Options) -> tuple[int, int, int]:
-    """M, N and K."""
-    m, k = operands.a.shape[-2:][:: -1 if options.transpose_a else 1]
-    return m, operands.b.shape[-2 if options.transpose_b else -1], k
-
-
-def plain_dtype(a: Any, b: Any) -> np.dtype:
-    """That of whichever is not `Quantized`, or bfloat16."""
-    return next((x.dtype for x in (a, b) if not isinstance(x, Quantized)), np.dtype(jnp.bfloat16))
 
 
 def dense(x: Any, dtype: Any) -> jax.Array:
     if not isinstance(x, Quantized):
         return x.astype(dtype)
     # Examples may share their values and not their scales, or the other way round.
-    batch = np.broadcast_shapes(x.shape[:-2], x.scales.shape[:-2])
+    batch = jnp.broadcast_shapes(x.shape[:-2], x.scales.shape[:-2])
     return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (*batch, *leaf.shape[-2:])), x).dequantize(dtype)
 
 
-def gemm(operands: Operands, options: Options) -> jax.Array:
-    a, b, bias = operands
+def gemm(operands: GemmOperands, options: GemmOptions) -> list[jax.Array]:
+    a, b, bias, arrays = operands
     if isinstance(a, Quantized) or isinstance(b, Quantized):
         # fp16 lacks the range of the scales.
         dtype = jnp.bfloat16 if plain_dtype(a, b) == options.out_dtype == jnp.bfloat16 else jnp.float32
@@ -76,14 +29,38 @@ def gemm(operands: Operands, options: Options) -> jax.Array:
     rounded = bias is None and options.activation is None and options.out_dtype == a.dtype
     product = jnp.einsum(
         f"...{'km' if options.transpose_a else 'mk'},...{'nk' if options.transpose_b else 'kn'}->...mn",
-        *(a, b),
+        a,
+        b,
         precision="highest" if options.exact else None,
         preferred_element_type=a.dtype if rounded else jnp.float32,
     )
-    return epilogue(product, bias, options)
+    return activated(biased(product, bias), arrays, options)
 
 
-def epilogue(product: jax.Array, bias: jax.Array | None, options: Options) -> jax.Array:
-    if bias is not None:
-        product += bias[..., None, :].astype(jnp.float32)
-    return ACTIVATIONS[options.activation](product).astype(options.out_dtype)
+def biased(product: jax.Array, bias: jax.Array | None) -> jax.Array:
+    return product if bias is None else product + bias[..., None, :].astype(jnp.float32)
+
+
+def halves(x: jax.Array, options: GemmOptions) -> list[jax.Array]:
+    """The activation's inputs."""
+    return jnp.split(x, 2, -1) if options.halves == 2 else [x]
+
+
+def activated(x: jax.Array, arrays: Sequence[jax.Array], options: GemmOptions) -> list[jax.Array]:
+    """The results, from the biased product."""
+    if options.activation is None:
+        return [x.astype(options.out_dtype)]
+    return _rounded(evaluate(options.activation.function, halves(x, options), arrays), options)
+
+
+def activated_as_traced(
+    inputs: Sequence[jax.Array], arrays: Sequence[jax.Array], options: GemmOptions
+) -> list[jax.Array]:
+    """The same from the `halves`, by the user's own jaxpr, so that JAX can differentiate them."""
+    assert options.activation
+    shape = jnp.broadcast_shapes(inputs[0].shape, *((*x.shape[: inputs[0].ndim - 2], 1, 1) for x in arrays))
+    return _rounded(options.activation.mapped([jnp.broadcast_to(x, shape) for x in inputs], arrays), options)
+
+
+def _rounded(results: Sequence[jax.Array], options: GemmOptions) -> list[jax.Array]:
+    return [result.astype(dtype) for result, dtype in zip(results, options.dtypes, strict=True)]

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxattn.lowering.gemm import plain
-from jaxattn.lowering.gemm.plain import Operands, Options
+from jaxattn.lowering.gemm.operands import GemmOperands, GemmOptions
 from jaxattn.lowering.primitive import Call, Run
 from jaxattn.lowering.quantize.operands import Quantized
 from jaxattn.lowering.sharding.division import Axes, Division
 
 
-def axes(operands: Operands, options: Options) -> tuple[Any, Axes]:
+def axes(operands: GemmOperands, options: GemmOptions) -> tuple[Any, Axes]:
     def matrix(x: Any, names: tuple[str, str], transposed: bool) -> Axes:
         order = names[::-1] if transposed else names
         # A shard holds whole blocks of scales.
@@ -22,21 +22,21 @@ def axes(operands: Operands, options: Options) -> tuple[Any, Axes]:
         return Axes(order, grains={name: size for name, size in blocks if size})
 
     a, b = matrix(operands.a, ("m", "k"), options.transpose_a), matrix(operands.b, ("k", "n"), options.transpose_b)
-    out = Axes(("m", "n"), summed=("k",), grains={"n": 2} if options.activation == "swiglu" else {})
-    return Operands(a, b, Axes(("n",))), out
+    out = Axes(("m", "n"), summed=("k",), grains={"n": options.halves})
+    return GemmOperands(a, b, Axes(("n",)), Axes()), out
 
 
-def product(operands: Operands, call: Call, division: Division, run: Run) -> jax.Array:
-    options: Options = call.options
+def product(operands: GemmOperands, call: Call, division: Division, run: Run) -> list[jax.Array]:
+    options: GemmOptions = call.options
     summed = ["k", *(f"batch{call.batch_rank + axis}" for axis in options.summed)]
     is_partial = math.prod(map(division.parts, summed)) > 1
-    halves_apart = options.activation == "swiglu" and division.parts("n") > 1
+    halves_apart = options.halves == 2 and division.parts("n") > 1
     if not is_partial and not halves_apart:
         return run(operands, call)
     # The epilogue waits for the other devices, and the result is still rounded once.
-    bare = replace(call, options=replace(options, activation=None, out_dtype=jnp.dtype(jnp.float32)))
-    total = plain.epilogue(run(operands._replace(bias=None), bare), operands.bias, bare.options)
-    return plain.epilogue(_paired(total, division) if halves_apart else total, None, options)
+    [total] = run(operands._replace(bias=None, arrays=()), replace(call, options=options.bare(jnp.float32)))
+    total = plain.biased(total, operands.bias)
+    return plain.activated(_paired(total, division) if halves_apart else total, operands.arrays, options)
 
 
 def _paired(x: jax.Array, division: Division) -> jax.Array:

@@ -1,13 +1,9 @@
-"""Which tile a program takes, and where its operands lie."""
+"""Which tiles there are, and in what order. Loaders, main loops and epilogues know their work only as a `Tile`."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
-
-from jaxattn.kernels.batch import Batched, example_start
-
-SCALE_BLOCK = tl.constexpr(128)
 
 
 class Grid(NamedTuple):
@@ -31,23 +27,17 @@ class Tile(NamedTuple):
     slab: tl.tensor
     """Its matrix in the output, which has one for each example and split."""
     row: tl.tensor
+    row_stop: tl.tensor
+    """Rows from here on are not its own."""
     column: tl.tensor
     first: tl.tensor
     stop: tl.tensor
     """It takes the steps along K from `first` to before `stop`: at least one."""
 
 
-class Scales(NamedTuple):
-    """The scale of row (or column) `i` at depth `k` is at `(i >> shift) * stride + k // 128 * depth_stride`."""
-
-    array: Batched
-    shift: int
-    stride: int
-    depth_stride: int
-
-
 @triton.jit
 def locate(index: tl.tensor, grid: Grid, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> Tile:
+    """Dense products, whose K may be split."""
     tiles = grid.row_tiles * grid.column_tiles
     slab, tile = index // tiles, index % tiles
     top = tile // (grid.band * grid.column_tiles) * grid.band
@@ -55,11 +45,5 @@ def locate(index: tl.tensor, grid: Grid, BLOCK_M: tl.constexpr, BLOCK_N: tl.cons
     tile -= top * grid.column_tiles
     split = slab % grid.splits
     first, stop = split * grid.steps // grid.splits, (split + 1) * grid.steps // grid.splits
-    return Tile(slab // grid.splits, slab, (top + tile % height) * BLOCK_M, tile // height * BLOCK_N, first, stop)
-
-
-@triton.jit
-def scale_pointers(scales: Scales, example: tl.tensor, index: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """At depth 0. An index past `size` reads the last scale, so that no load needs a mask."""
-    first = example_start(scales.array, example)
-    return first + (tl.minimum(index, size - 1) >> scales.shift).to(tl.int64) * scales.stride
+    example, row, column = slab // grid.splits, (top + tile % height) * BLOCK_M, tile // height * BLOCK_N
+    return Tile(example, slab, row, grid.m, column, first, stop)

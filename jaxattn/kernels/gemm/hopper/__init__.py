@@ -1,0 +1,5 @@
+"""The product on sm90. Programs are persistent: one warp feeds the copy engine, and each warpgroup multiplies 64 rows.
+
+Gluon's shapes are powers of two, so a tile's columns are a tuple of *parts*: 192 are 128 and 64. In a gated product the
+parts come twice, once from each half of the weights.
+"""

@@ -1,0 +1,82 @@
+"""The portable kernel and its main loop. A program takes one tile."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from jaxattn.formats import Format
+from jaxattn.kernels.chiplets import chiplet_order
+from jaxattn.kernels.gemm.epilogue import Block, store
+from jaxattn.kernels.gemm.portable.loader import Cursor, Matrix, load, open_at, scaled
+from jaxattn.kernels.gemm.scheduler import Grid, Tile, locate
+
+
+class Plan(NamedTuple):
+    block_m: int
+    block_n: int
+    """Columns of the result."""
+    block_k: int
+    slices: int
+    """A step takes so many blocks of K side by side. That gives every warp work when a tile is too small to share."""
+    halves: int
+    """Of the weights, for each column of the result: 2 in a gated product, and otherwise 1."""
+    whole_steps: bool
+    transpose_a: bool
+    transpose_b: bool
+    a_format: Format
+    b_format: Format
+    dtype: tl.dtype
+    """Of the operands as they are multiplied."""
+    precision: str
+    chiplets: int
+
+
+@triton.jit
+def _slice_starts(plan: tl.constexpr) -> tl.tensor:
+    if plan.slices == 1:
+        return 0
+    else:
+        return (tl.arange(0, plan.slices) * plan.block_k)[:, None, None]
+
+
+@triton.jit
+def _main_loop(a: Cursor, b: Cursor, tile: Tile, n: tl.tensor, plan: tl.constexpr) -> tuple:
+    if plan.slices == 1:
+        acc = (tl.zeros([plan.block_m, plan.block_n], tl.float32),) * plan.halves
+    else:
+        acc = (tl.zeros([plan.slices, plan.block_m, plan.block_n], tl.float32),) * plan.halves
+    for step in range(tile.first, tile.stop):
+        depth = tl.cast(step, tl.int32) * (plan.slices * plan.block_k)
+        x = load(a, 0, depth, plan.transpose_a, plan.a_format, plan)
+        sums = ()
+        for half in tl.static_range(plan.halves):
+            w = load(b, half * n, depth, not plan.transpose_b, plan.b_format, plan)
+            if a.scales is None and b.scales is None:
+                sums += (tl.dot(x, w, acc[half], input_precision=plan.precision),)
+            else:
+                # FP8 matrix units keep fewer bits than fp32 while they add, so each block is added to the sum here.
+                product = scaled(tl.dot(x, w, input_precision=plan.precision), a, 0, depth + _slice_starts(plan))
+                sums += (acc[half] + scaled(product, b, half * n, depth + _slice_starts(plan)),)
+        acc = sums
+    if plan.slices > 1:
+        acc = [tl.sum(part, 0) for part in acc]
+    return acc
+
+
+@triton.jit
+def gemm(
+    a: Matrix, b: Matrix, inputs: tl.tuple, grid: Grid, out: tl.tuple, EPILOGUE: tl.constexpr, FUNCTION: tl.constexpr,
+    plan: tl.constexpr,
+) -> None:  # fmt: skip
+    tile = locate(chiplet_order(plan.chiplets), grid, plan.block_m, plan.block_n)
+    rows, columns = tile.row + tl.arange(0, plan.block_m), tile.column + tl.arange(0, plan.block_n)
+    a_depths = _slice_starts(plan) + tl.arange(0, plan.block_k)[None, :]
+    b_depths = _slice_starts(plan) + tl.arange(0, plan.block_k)[:, None]
+    width = plan.halves * grid.n
+    x = open_at(a, tile.example, rows[:, None], tile.row_stop, a_depths, grid.m, grid.k, plan.transpose_a)
+    w = open_at(b, tile.example, columns[None, :], grid.n, b_depths, width, grid.k, not plan.transpose_b)
+    block = Block(tile.example, rows, columns, tile.row_stop, grid.n)
+    results = EPILOGUE(_main_loop(x, w, tile, grid.n, plan), block, inputs, FUNCTION)
+    for i in tl.static_range(len(out)):
+        store(out[i], results[i], block, tile.slab, grid.m)

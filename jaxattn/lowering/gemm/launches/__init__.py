@@ -1,0 +1,1 @@
+"""The launches of the GEMM kernels. These modules import Triton."""

@@ -1,0 +1,50 @@
+"""The portable GEMM kernel's launch."""
+
+import jax
+import jax.numpy as jnp
+import triton.language as tl
+
+from jaxattn import formats
+from jaxattn.configs.gemm.portable import PortableGemm
+from jaxattn.kernels.gemm.portable.kernel import Plan, gemm
+from jaxattn.kernels.gemm.portable.loader import Matrix
+from jaxattn.lowering.gemm.launches.product import BaseProduct, Epilogue
+from jaxattn.lowering.gemm.operands import plain_dtype, values
+from jaxattn.lowering.runtime.launch import launch
+from jaxattn.lowering.runtime.records import TRITON_TYPES, Output, Stride, compiler_options
+
+
+class Product(BaseProduct):
+    def multiply(self, config: PortableGemm, epilogue: Epilogue, out: tuple[Output, ...]) -> list[jax.Array]:
+        problem, arch, (a, b) = self.problem, self.arch, self.operands[:2]
+        halves = problem.n // out[0].shape[2]
+        dtype = a.dtype if problem.native_fp8(arch) else plain_dtype(a, b)
+        grid = self._grid(config, config.block_n // halves, out[0])
+        plan = Plan(
+            block_m=config.block_m,
+            block_n=config.block_n // halves,
+            block_k=config.block_k,
+            slices=config.slices,
+            halves=halves,
+            whole_steps=problem.k % config.step == 0,
+            transpose_a=problem.transpose_a,
+            transpose_b=problem.transpose_b,
+            a_format=formats.of(a.dtype),
+            b_format=formats.of(b.dtype),
+            dtype=tl.str_to_ty(TRITON_TYPES[dtype], None),
+            precision="bf16x3" if dtype == jnp.float32 and not problem.exact else "ieee",
+            chiplets=config.chiplets,
+        )
+        a_scales, b_scales = self._both_scales()
+        return launch(
+            gemm,
+            grid.total,
+            arch,
+            compiler_options(arch, config.warps, config.stages, config.waves_per_eu, config.buffer_loads),
+            a=Matrix(self._batched(values(a)), a_scales),
+            b=Matrix(self._batched(values(b)), b_scales),
+            grid=grid._replace(m=Stride(grid.m)) if problem.transpose_a else grid,
+            out=out,
+            plan=plan,
+            **epilogue.arguments,
+        )

@@ -1,0 +1,129 @@
+"""What both families' launches share: the epilogue, the grid, the operands' places, and the sum over splits of K."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxattn.configs.architectures import Architecture
+from jaxattn.configs.gemm import GemmConfig
+from jaxattn.configs.gemm.problem import GemmProblem
+from jaxattn.configs.tiles import cdiv, power_of_two
+from jaxattn.formats import SCALE_BLOCK
+from jaxattn.kernels.batch import Batched
+from jaxattn.kernels.gemm.epilogue import ActivationInputs, activated, biased
+from jaxattn.kernels.gemm.scales import Scales
+from jaxattn.kernels.gemm.scheduler import Grid
+from jaxattn.kernels.gemm.splits import gemm_sum_splits
+from jaxattn.lowering.functions.records import Function
+from jaxattn.lowering.functions.tracing import loadable
+from jaxattn.lowering.gemm.operands import GemmOperands, GemmOptions
+from jaxattn.lowering.quantize.operands import Quantized
+from jaxattn.lowering.runtime.batch import example_table
+from jaxattn.lowering.runtime.launch import launch
+from jaxattn.lowering.runtime.records import Output, Stride
+
+_BAND_ROWS = 2048
+"""With about as many columns, a wave of the largest tiles."""
+
+
+class Epilogue(NamedTuple):
+    """One of `kernels.gemm.epilogue`'s functions, and its arguments."""
+
+    run: Any
+    inputs: Any
+    function: Function | None = None
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """`run` stands alone, because inside a record its source would not reach Triton's cache key."""
+        return {"EPILOGUE": self.run, "inputs": self.inputs, "FUNCTION": self.function}
+
+
+@dataclass(frozen=True)
+class BaseProduct(ABC):
+    """One call's operands, as the kernels take them. Each family's module has a `Product` that adds its launch."""
+
+    operands: GemmOperands
+    options: GemmOptions
+    batch: tuple[int, ...]
+    problem: GemmProblem
+    arch: Architecture
+
+    @abstractmethod
+    def multiply(self, config: Any, epilogue: Epilogue, out: tuple[Output, ...]) -> list[jax.Array]:
+        """`out` has a matrix for each example and split, with half of the weights' columns if the epilogue is gated."""
+
+    def epilogue(self) -> Epilogue:
+        bias = None if self.operands.bias is None else self._batched(self.operands.bias)
+        if self.options.activation is None:
+            return Epilogue(biased, bias)
+        arrays = tuple(self._batched(loadable(x)) for x in self.operands.arrays)
+        return Epilogue(activated, ActivationInputs(bias, arrays), self.options.activation.function)
+
+    def run(self, config: GemmConfig) -> list[jax.Array]:
+        """Each result, as `[examples, m, columns]`."""
+        problem, n = self.problem, self.problem.n // self.problem.halves
+        out = tuple(Output((problem.examples, problem.m, n), dtype) for dtype in self.options.dtypes)
+        if config.splits == 1:
+            return self.multiply(config, self.epilogue(), out)
+        partials = Output((problem.examples * config.splits, problem.m, problem.n), jnp.float32)
+        elements = 4 * 4 * self.arch.wave_size  # 16 bytes for each thread of four warps
+        columns = min(power_of_two(n), elements)
+        rows = elements // columns
+        return launch(
+            gemm_sum_splits,
+            problem.examples * cdiv(problem.m, rows) * cdiv(n, columns),
+            self.arch,
+            {"num_warps": 4},
+            partials=self.multiply(config, Epilogue(biased, None), (partials,))[0],
+            m=problem.m,
+            n=Stride(n),
+            out=out,
+            SPLITS=config.splits,
+            HALVES=problem.halves,
+            ROWS=rows,
+            COLUMNS=columns,
+            **self.epilogue().arguments,
+        )
+
+    def _grid(self, config: GemmConfig, block_n: int, out: Output) -> Grid:
+        slabs, m, n = out.shape
+        row_tiles, column_tiles = cdiv(m, config.block_m), cdiv(n, block_n)
+        return Grid(
+            m,
+            Stride(n),
+            Stride(self.problem.k),
+            row_tiles,
+            column_tiles,
+            band=min(_BAND_ROWS // config.block_m, row_tiles),
+            steps=cdiv(self.problem.k, config.step),
+            splits=config.splits,
+            total=slabs * row_tiles * column_tiles,
+        )
+
+    def _batched(self, x: jax.Array) -> Batched:
+        own = math.prod(x.shape[: len(self.batch)])
+        if own == 1 or self.problem.examples == 1:
+            return Batched(x, Stride(0), None)
+        return Batched(x, Stride(x.size // own), example_table(x.shape, self.batch))
+
+    def _both_scales(self) -> tuple[Scales | None, Scales | None]:
+        a, b = self.operands[:2]
+        return self._scales(a, self.problem.transpose_a), self._scales(b, not self.problem.transpose_b)
+
+    def _scales(self, x: Any, k_first: bool) -> Scales | None:
+        if not isinstance(x, Quantized):
+            return None
+        scales, block = x.scales.astype(jnp.float32), x.block[k_first]
+        if x is self.operands.a and self.problem.m > x.shape[-2] and not k_first:
+            # The examples' rows have been laid end to end, across the edges of their blocks.
+            scales = scales[..., jnp.arange(x.shape[-2]) // (block or x.shape[-2]), :] if block != 1 else scales
+            scales = jnp.broadcast_to(scales, (*self.batch, *scales.shape[-2:]))
+            scales, block = scales.reshape(*[1] * len(self.batch), self.problem.m, -1), 1
+        height, width = scales.shape[-2:]
+        strides = (width if height > 1 else 0, 1 if width > 1 else 0)[:: -1 if k_first else 1]
+        return Scales(self._batched(scales), (block or SCALE_BLOCK).bit_length() - 1, *strides)

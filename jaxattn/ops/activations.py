@@ -1,0 +1,73 @@
+"""Activations: the named ones, `gated`, and the check of an `activation` argument."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxattn.lowering.functions.tracing import Arrays, Traced, scalar_like, trace
+from jaxattn.lowering.primitive import vary_together, varying_axes
+
+
+@dataclass(frozen=True)
+class Gated:
+    function: Callable[[jax.Array, jax.Array], jax.typing.ArrayLike]
+
+
+type Activation = str | Callable[[jax.Array], jax.typing.ArrayLike] | Gated
+
+
+def gated(f: Callable[[jax.Array, jax.Array], jax.typing.ArrayLike]) -> Gated:
+    """An `activation` that gives `f(gate, up)`, where `gate` is from the first half of the columns and `up` the second.
+
+    `f` is ordinary JAX on two fp32 scalars, and is compiled into the kernel.
+    """
+    if not callable(f):
+        raise TypeError(f"gated takes a function of gate and up, got {f!r}")
+    return Gated(f)
+
+
+def _gelu_tanh(x: jax.Array) -> jax.Array:
+    """(1 + tanh u) / 2 is sigmoid 2u, which the derivative then shares."""
+    return x * jax.nn.sigmoid(x * (math.sqrt(8 / math.pi) + 0.044715 * math.sqrt(8 / math.pi) * x * x))
+
+
+NAMED: dict[str, Activation] = {
+    "relu": jax.nn.relu,
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
+    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * math.sqrt(0.5))),
+    "gelu_tanh": _gelu_tanh,
+    "silu": jax.nn.silu,
+    "swiglu": gated(lambda gate, up: jax.nn.silu(gate) * up),
+    "geglu": gated(lambda gate, up: _gelu_tanh(gate) * up),
+}
+
+
+def traced[T](activation: Any, operands: T, batch_rank: int) -> tuple[T, Traced | None, Arrays]:
+    """Checks and traces an op's `activation`. Gives the op's operands back, with the function and its arrays.
+
+    Inside `shard_map` the operands vary together, and come back varying over the axes of the arrays too.
+    """
+    if activation is None:
+        return operands, None, ()
+    known = NAMED.get(activation) if isinstance(activation, str) else activation
+    if not (callable(known) or isinstance(known, Gated)):
+        names = ", ".join(map(repr, NAMED))
+        raise ValueError(f"activation must be one of {names}, a function or gated(f), got {activation!r}")
+    function, count = (known.function, 2) if isinstance(known, Gated) else (known, 1)
+    inputs = [scalar_like(jax.tree.leaves(operands)[0], jnp.float32)] * count
+    result, arrays = trace("activation", function, inputs, batch_rank)
+    if varying_axes(arrays) <= varying_axes(operands):
+        return operands, result, arrays
+    return traced(activation, vary_together((operands, arrays))[0], batch_rank)
+
+
+def activate(activation: Activation | None, x: jax.Array) -> jax.Array:
+    """On its own and in plain JAX, along the last axis of `x`. It works in fp32, and rounds once."""
+    x, function, arrays = traced(activation, x, 0)
+    if function is None:
+        return x
+    return function.mapped(jnp.split(x.astype(jnp.float32), function.function.inputs, -1), arrays)[0].astype(x.dtype)
