@@ -15,7 +15,7 @@ import pytest
 import jaxattn
 from jaxattn.configs import table_file
 from jaxattn.configs.architectures import architecture
-from jaxattn.lowering import target
+from jaxattn.lowering.runtime import target
 from jaxattn.tools.tuning.jobs import jobs_of
 
 RELEASED = sorted(Path(__file__).with_name("released").glob("*.json"))

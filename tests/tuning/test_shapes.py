@@ -128,6 +128,11 @@ def test_a_terminal_escape_is_shown_as_text(listed, header):
     assert r"\x1b]0;title\x07" in result.stderr and "\x1b" not in result.output
 
 
+@pytest.mark.parametrize(("name", "epilogue"), [("GeGLU", "swiglu"), ("relu2", "activation")])
+def test_every_named_activation_is_read(listed, name, epilogue):
+    assert listed(f"M,N,K,activation\n16,2880,4096,{name}\n").stdout == f"{PROBLEMS[0]} epilogue={epilogue}\n"
+
+
 def test_aiter_weights_that_are_not_quantised(listed):
     content = "M,N,K,q_dtype_w\n16,2880,4096,torch.bfloat16\n"
     assert listed(content).stdout.splitlines() == PROBLEMS[:1]
