@@ -92,6 +92,10 @@ class Op(ABC):
     def launches(self, config: Config) -> ModuleType:
         return late(self.registry.family(config).launches)
 
+    def comparable(self, call: Call) -> Call:
+        """A call of the same problem whose backends differ only by rounding. The tuner checks and times that one."""
+        return call
+
     def axes(self, operands: Any, call: Call) -> tuple[Any, Any]:
         """What devices may divide: `Axes` for the operands and for the results. Batch axes they always may."""
         return Axes(), Axes()

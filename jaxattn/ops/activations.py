@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxattn.lowering.functions.tracing import Arrays, Traced, scalar_like, trace
+from jaxattn.lowering.functions.tracing import Arrays, Traced, scalar_like, trace, trace_fixed
 from jaxattn.lowering.primitive import vary_together, varying_axes
 
 
@@ -59,6 +59,8 @@ def traced[T](activation: Any, operands: T, batch_rank: int) -> tuple[T, Traced 
         raise ValueError(f"activation must be one of {names}, a function or gated(f), got {activation!r}")
     function, count = (known.function, 2) if isinstance(known, Gated) else (known, 1)
     inputs = [scalar_like(jax.tree.leaves(operands)[0], jnp.float32)] * count
+    if isinstance(activation, str):
+        return operands, trace_fixed(function, inputs), ()
     result, arrays = trace("activation", function, inputs, batch_rank)
     if varying_axes(arrays) <= varying_axes(operands):
         return operands, result, arrays

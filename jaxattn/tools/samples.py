@@ -30,7 +30,7 @@ def _pool() -> np.ndarray:
 
 
 def noise[T](like: T) -> Callable[[], T]:
-    """Compiles a maker of arrays with the shapes and floating types of `like`.
+    """Compiles a maker of arrays with the shapes and types of `like`.
 
     They repeat one pool of normal numbers, which compiles several times faster than a generator.
     """
@@ -38,6 +38,8 @@ def noise[T](like: T) -> Callable[[], T]:
     def make(pool: jax.Array) -> T:
         def fill(number: int, x: Any) -> jax.Array:
             values = jnp.resize(jnp.roll(pool, 7919 * number), x.shape)
+            if not jnp.issubdtype(x.dtype, jnp.floating):  # What an activation closes over.
+                return (values > 0).astype(x.dtype)
             return (values if jnp.finfo(x.dtype).min < 0 else jnp.abs(values)).astype(x.dtype)
 
         leaves, structure = jax.tree.flatten(like)

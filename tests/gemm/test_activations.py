@@ -1,6 +1,7 @@
 """Users' functions as activations: which kernels they make, and their derivatives."""
 
 import functools
+import pickle
 from typing import NamedTuple
 
 import jax
@@ -15,6 +16,8 @@ from jaxattn.kernels.batch import Batched, example_start
 from jaxattn.kernels.gemm.epilogue import ActivationInputs, activated, inside
 from jaxattn.lowering.gemm.launches.product import BaseProduct, Epilogue
 from jaxattn.lowering.runtime import compiler
+from jaxattn.tools.tuning.jobs import jobs_of
+from jaxattn.tools.tuning.worker import Bench
 from tests.accuracy import assert_accurate, assert_same
 from tests.gemm import oracle
 from tests.gemm.oracle import numbers, operand
@@ -70,6 +73,23 @@ def test_the_forward_pass_of_a_gradient_is_one_launch_with_no_fp32_result():
     assert [(x.shape, x.dtype) for x in launch.results] == [((1, 1024, 1024), jnp.bfloat16)] * 3
     [launch] = launches(lambda a, b: jax.vjp(jax.checkpoint(layer), a, b))
     assert len(launch.results) == 1
+
+
+def test_a_worker_can_tune_a_function_that_jumps_and_reads_integers():
+    table = jnp.arange(2)
+    a, b = jax.ShapeDtypeStruct((16, 64), jnp.bfloat16), jax.ShapeDtypeStruct((64, 32), jnp.bfloat16)
+    layer = functools.partial(gemm, activation=lambda x: x * table[(x > 0).astype(int)])
+    [job] = pickle.loads(pickle.dumps(jobs_of(lambda a, b: jax.vjp(layer, a, b), (a, b))))
+    timed = job.op.comparable(job.call)
+    assert job.op.problem(timed.structure.unflatten(job.like), timed) == job.problem
+    assert "gt" not in {step.op for step in timed.options.activation.function.steps}
+
+    worker = Bench()
+    worker.open(job, job.call.target.likeliest)
+    for config in (None, PortableGemm()):
+        worker.compile(config)
+    worker.load()
+    assert worker.check(PortableGemm()) is None
 
 
 @jax.custom_jvp

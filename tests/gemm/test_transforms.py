@@ -32,7 +32,7 @@ def exact_gradients(a, b, bias, cotangent, transpose_b=False, activation=None, o
     [
         ({}, None),
         ({"transpose_b": True, "activation": "swiglu"}, PortableGemm(16, 32, 32)),
-        ({"activation": "gelu"}, HopperGemm(64, 64)),
+        ({"activation": "gelu"}, HopperGemm(64, 128)),
         ({"transpose_b": True}, HopperGemm(64, 64)),
         ({"activation": oracle.CLAMPED}, HopperGemm(128, 96)),
         ({"activation": oracle.STEPPED}, PortableGemm(splits=2)),

@@ -7,14 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-_SAME_NAME = """
-    add sub mul div rem neg abs max min pow eq ne lt le gt ge shift_left shift_right_arithmetic shift_right_logical
-    floor ceil sqrt rsqrt exp exp2 expm1 log log1p logistic erf erfc
-    sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh
+_SHORT = """
+    add sub mul div rem neg abs max min eq ne lt le gt ge shift_left shift_right_arithmetic shift_right_logical
+    floor ceil sqrt rsqrt exp exp2 logistic
 """
+_LONG = "pow expm1 log log1p erf erfc sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh"
+
+ROUTINES = {*_LONG.split(), "log2"}
+"""Each takes a kernel some twenty instructions."""
 
 BASIC: dict[str, Callable[..., jax.Array]] = {
-    **{name: getattr(lax, name) for name in _SAME_NAME.split()},
+    **{name: getattr(lax, name) for name in f"{_SHORT} {_LONG}".split()},
     **{name: getattr(lax, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
     "log2": jnp.log2,
     "round": jnp.round,

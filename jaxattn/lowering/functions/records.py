@@ -121,3 +121,14 @@ class Steps:
             if tanh is not None and self.listed[tanh].op == "tanh":
                 return self.add("logistic", step.dtype, self.add("add", step.dtype, *self.listed[tanh].operands * 2))
         return self._partner(step, "mul", 1)
+
+
+def continuous(function: Function) -> Function:
+    """The function itself if it cannot jump, and otherwise a smooth one with the same inputs, arrays and outputs."""
+    if all("float" in step.dtype and step.op not in ("floor", "ceil", "round", "rem") for step in function.steps):
+        return function
+    steps = Steps()
+    first, last = (steps.add("input", "float32", detail=number) for number in (0, function.inputs - 1))
+    smooth = steps.add("mul", "float32", steps.add("logistic", "float32", first), last)
+    outputs = [smooth, *(steps.add("convert", dtype, smooth) for dtype in function.dtypes[1:])]
+    return replace(function, steps=tuple(steps.listed), outputs=tuple(outputs))

@@ -1,5 +1,6 @@
 """Traces a user's scalar function, once for each call of an op."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -88,6 +89,15 @@ def trace(name: str, function: Callable[..., Any], inputs: Sequence[Any], batch_
             f"{name} uses {error}, which no kernel has. A function may use elementwise operations, and index the arrays"
             " that it closes over"
         ) from None
+
+
+def trace_fixed(function: Callable[..., Any], inputs: Sequence[Any]) -> Traced:
+    """Faster, for one of our own, which never changes and closes over nothing. So JAX may reuse its trace."""
+    return _fixed_translation(_jitted(function).trace(*inputs).jaxpr)
+
+
+_jitted = functools.cache(jax.jit)
+_fixed_translation = functools.lru_cache(lambda jaxpr: _translated(jaxpr, (), 0)[0])
 
 
 def scalar_like(x: jax.Array, dtype: Any) -> Any:

@@ -15,7 +15,7 @@ from jaxattn.configs.gemm.hopper import HopperGemm
 from jaxattn.configs.gemm.portable import PortableGemm
 from jaxattn.configs.gemm.problem import GATED, GemmProblem
 from jaxattn.configs.selection import Family, Registry, on_sm90
-from jaxattn.lowering.functions.records import Function
+from jaxattn.lowering.functions.records import Function, continuous
 from jaxattn.lowering.functions.tracing import Traced
 from jaxattn.lowering.gemm import derivatives, plain, shards
 from jaxattn.lowering.gemm.operands import GemmOperands, GemmOptions, plain_dtype, sizes
@@ -85,6 +85,11 @@ class Gemm(Op):
             b_scales=b_scales,
             exact=options.exact,
         )
+
+    def comparable(self, call: Call) -> Call:
+        """Where an activation or its slope jumps, as ReLU's does, the order of a sum decides the result."""
+        activation = call.options.activation and Traced(continuous(call.options.activation.function))
+        return replace(call, options=replace(call.options, activation=activation))
 
     def axes(self, operands: GemmOperands, call: Call) -> tuple[Any, Axes]:
         return shards.axes(operands, call.options)

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -30,12 +31,12 @@ class Bench:
             cold.race([(cold.Program(jnp.negative, like, looped=gpu.platform == "rocm"), [jnp.ones(1)])], 1)
 
     def open(self, job: Job, arch: Architecture) -> None:
-        self._job, self._arch = job, arch
+        self._job, self._arch = replace(job, call=job.op.comparable(job.call)), arch
         self._programs: dict[Config | None, cold.Program] = {}
         operands = job.call.structure.unflatten(job.like)
         self._check = samples.checker(operands, jax.tree.leaves(job.op.results(operands, job.call)))
         floating = all(jnp.issubdtype(x.dtype, jnp.floating) for x in job.like)
-        self._noise = samples.noise(job.like) if floating else None
+        self._noise = samples.noise(job.like) if floating or job.op.any_values else None
 
     def compile(self, config: Config | None) -> None:
         op, call = self._job.op, self._job.call

@@ -8,7 +8,7 @@ from jaxattn.kernels.gemm.epilogue import Block, store
 from jaxattn.kernels.gemm.hopper.loader import load
 from jaxattn.kernels.gemm.hopper.main_loop import main_loop
 from jaxattn.kernels.gemm.hopper.records import ROWS, BothScales, Queue, first_column, numbers
-from jaxattn.kernels.gemm.scheduler import Grid, locate
+from jaxattn.kernels.gemm.scheduler import Grid, Tile, locate
 from jaxattn.kernels.hopper import shared_layout
 from jaxattn.kernels.pipeline import make_ring, stage
 
@@ -45,6 +45,12 @@ def _store_staged(
 
 
 @gluon.jit
+def _block(tile: Tile, row: gl.tensor, column: gl.tensor, like: gl.tensor, grid: Grid, plan: gl.constexpr) -> Block:
+    row_stop = gl.minimum(tile.row_stop, tile.row + plan.block_m)  # A tile may be shorter than a product.
+    return Block(tile.example, numbers(row, like, 0), numbers(column, like, 1), row_stop, grid.n)
+
+
+@gluon.jit
 def _multiply(
     queue: Queue, scales: BothScales, inputs: gl.tuple, grid: Grid, out: gl.tuple, staging: gl.tuple,
     EPILOGUE: gl.constexpr, FUNCTION: gl.constexpr, GROUP: gl.constexpr, plan: gl.constexpr,
@@ -55,15 +61,16 @@ def _multiply(
         sums = main_loop(queue, n, tile, scales, grid, GROUP, plan)
         n += tile.stop - tile.first
         for part in gl.static_range(len(plan.widths)):
-            row, column = tile.row + GROUP * ROWS, first_column(tile, grid, part, plan)
-            row_stop = gl.minimum(tile.row_stop, tile.row + plan.block_m)  # A tile may be shorter than a product.
-            block = Block(tile.example, numbers(row, sums[part], 0), numbers(column, sums[part], 1), row_stop, grid.n)
-            results = EPILOGUE(sums[part :: len(plan.widths)], block, inputs, FUNCTION)
-            for i in gl.static_range(len(out)):
-                if i < plan.staged:
-                    stored = _store_staged(results[i], out[i], staging[GROUP], (tile.slab, row, column), stored)
-                else:
-                    store(out[i], results[i], block, tile.slab, grid.m)
+            pieces = [_chunks(x, min(x.shape[1], plan.piece)) for x in sums[part :: len(plan.widths)]]
+            for piece in gl.static_range(len(pieces[0])):
+                row, column = tile.row + GROUP * ROWS, first_column(tile, grid, part, plan) + piece * plan.piece
+                block = _block(tile, row, column, pieces[0][piece], grid, plan)
+                results = EPILOGUE([half[piece] for half in pieces], block, inputs, FUNCTION)
+                for i in gl.static_range(len(out)):
+                    if i < plan.staged:
+                        stored = _store_staged(results[i], out[i], staging[GROUP], (tile.slab, row, column), stored)
+                    else:
+                        store(out[i], results[i], block, tile.slab, grid.m)
     if plan.staged:
         tma.store_wait(0)
 

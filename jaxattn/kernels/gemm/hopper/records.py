@@ -28,6 +28,8 @@ class Plan(NamedTuple):
     """Each column of the weights has one scale. Otherwise each part has one for every step."""
     together: int
     """For FP8: so many parts' products fit the registers at once."""
+    piece: int
+    """The epilogue takes at most so many columns at a time."""
     staged: int
     """The first so many outputs are descriptors, and leave through shared memory. The rest are pointers."""
 
