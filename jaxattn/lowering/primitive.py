@@ -4,11 +4,12 @@ An op's operands are a pytree of arrays that all start with the same number of b
 operand has the full size, or size 1 if every example shares it. `vmap` adds one more in front and copies nothing.
 """
 
+import contextlib
 import functools
 import hashlib
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from types import ModuleType
@@ -60,6 +61,13 @@ class Call:
 
     def batch(self, operands: Any) -> tuple[int, ...]:
         return np.broadcast_shapes(*(x.shape[: self.batch_rank] for x in jax.tree.leaves(operands)))
+
+
+@contextlib.contextmanager
+def own_rules() -> Iterator[None]:
+    """JAX's strict modes are for the caller's code. Ours broadcasts and promotes at will, and hides keys with -inf."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"), jax.debug_infs(False):
+        yield
 
 
 type Run = Callable[[Any, Call], Any]
@@ -135,6 +143,7 @@ class Op(ABC):
         arrays, structure = jax.tree.flatten(operands)
         return self._like_results(self.primitive.bind(*arrays, call=replace(call, structure=structure)), operands, call)
 
+    @own_rules()
     def unbound[T](self, function: Callable[[Any], T], operands: Any, options: Hashable, *, batch_rank: int) -> T:
         """Runs plain JAX in place of the primitive, and shards the results as the primitive would.
 
@@ -197,6 +206,7 @@ class Op(ABC):
             program = jax.make_jaxpr(shard, axis_env=list(division.mesh.shape.items()))(shards)
         return *plans[0], launches_in(program.jaxpr)
 
+    @own_rules()
     def run(self, operands: Any, call: Call, choice: Choice, arch: Architecture) -> list[jax.Array]:
         if choice.config is None:
             return jax.tree.leaves(self.plain(operands, call))
@@ -209,6 +219,7 @@ class Op(ABC):
         operands = call.structure.unflatten([jax.ShapeDtypeStruct(x.shape, x.dtype) for x in avals])
         return Signature.of(operands, self.results(operands, call), self.axes(operands, call), call.batch_rank)
 
+    @own_rules()
     def _shard(self, run: Run, call: Call, division: Division, arrays: Sequence[jax.Array]) -> list[jax.Array]:
         def summed(operands: Any, call: Call) -> Any:
             leaves, structure = jax.tree.flatten(run(operands, call))

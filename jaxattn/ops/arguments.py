@@ -47,8 +47,8 @@ def needs_true_fp32(dtype: Any) -> bool:
 
 
 def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} must be a static True or False, got {type(value).__name__}")
+    if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{name} must be a static True or False, got {value!r}")
     return bool(value)
 
 

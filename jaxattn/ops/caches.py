@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxattn.configs.attention.problem import MAX_LENGTH
+from jaxattn.lowering.attention.operands import Cache
 from jaxattn.lowering.quantize.operands import Quantized, block_sizes, check_scales_shape
-from jaxattn.lowering.serving.operands import Cache
 from jaxattn.ops.arguments import float_operands
 
 

@@ -6,12 +6,12 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxattn.configs.pages import WritePagesConfig
+from jaxattn.lowering.attention.operands import Cache
 from jaxattn.lowering.pages import plain
 from jaxattn.lowering.pages.operands import WriteOperands
 from jaxattn.lowering.pages.primitive import write_op
 from jaxattn.lowering.primitive import vary_together
 from jaxattn.lowering.quantize.operands import Quantized, block_sizes
-from jaxattn.lowering.serving.operands import Cache
 from jaxattn.lowering.sharding.partition import mesh_of
 from jaxattn.ops import caches
 from jaxattn.ops.arguments import Implementation, check_config, check_implementation

@@ -1,6 +1,7 @@
 """Shows which kernels a function will launch, and why."""
 
 import contextlib
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -12,6 +13,9 @@ from jaxattn.lowering.primitive import OPS
 from jaxattn.lowering.runtime import target
 from jaxattn.lowering.runtime.launch import equations
 from jaxattn.lowering.runtime.records import Launch
+from jaxattn.ops.attention.drop_in import PLAIN_SCOPE
+
+_ASKED_FOR_XLA = 'dot_product_attention was given implementation="xla"; prefer_kernels=True overrides that'
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,12 @@ def explain(fn: Callable[..., Any], *args: Any, arch: str | None = None) -> Expl
     with target.assume(arch) if arch is not None else contextlib.nullcontext():
         # A new function each time: JAX would reuse a trace from before JAXATTN_ARCH changed.
         program = jax.make_jaxpr(lambda *arrays: fn(*arrays))(*args)
+        likeliest = target.current().likeliest.name
     for equation in equations(program.jaxpr):
+        if marked := re.search(rf"{PLAIN_SCOPE}([\dx]+)", str(equation.source_info.name_stack)):
+            shape = tuple(map(int, marked[1].split("x")))
+            record = Record("attention", "xla", None, "forced", _ASKED_FOR_XLA, likeliest, shape, 0, None)
+            explanation += [record] * (record not in explanation)
         if op := OPS.get(equation.primitive):
             call = equation.params["call"]
             avals: list[Any] = [variable.aval for variable in equation.invars]

@@ -105,7 +105,8 @@ CASES = {
     "both-lengths": case(
         3, 300, q_lengths=ints(300, 129, 5), kv_lengths=ints(200, 257, 5), causal=True, dims=(128, 128)
     ),
-    "bad-lengths": case(2, q_lengths=ints(-3, 999), kv_lengths=ints(2**31 - 1, 2**31 - 1), causal=True),
+    "bad-lengths": case(2, q_lengths=ints(-3, 999), kv_lengths=ints(2**31 - 1, 999), causal=True),
+    "no-limit": case(2, kv_lengths=ints(2**31 - 1, 131)),
     "segments": case(1, 600, segment_ids=documents(50, 300, 250), causal=True, heads=(2, 1), dims=(128, 128)),
     "unordered-segments": case(1, 400, segment_ids=documents(130, 20, 150, 100, ids=(7, -2, 2**31 - 1, 7))),
     "segment-pair": case(1, 100, 270, segment_ids=(documents(30, 40, 30), documents(140, 130, ids=(2, 0)))),

@@ -31,7 +31,7 @@ WIDE = dict.fromkeys("qkv", zeros(1, 8, 1, 256))
         ({"q": zeros(2, 8, 4, 16, dtype=np.int32)}, "q must be of floating type, got int32"),
         ({"v": zeros(2, 8, 2, 16, dtype=jnp.float8_e4m3fn)}, "v is a bare float8_e4m3fn array.*Quantized"),
         ({"q": "text"}, "q must be an array"),
-        ({"causal": 1}, "causal must be a static True or False"),
+        ({"causal": 2}, "causal must be a static True or False"),
         ({"scale": zeros(2)}, "scale must be a scalar"),
         ({"scale": float("nan")}, "scale must be finite"),
         ({"window": 4}, r"window must be a pair.*\(W - 1, 0\)"),
@@ -103,7 +103,6 @@ def test_varlen(bad, message):
 
 def test_bad_cu_seqlens_stay_in_bounds():
     q = np.ones((70, 1, 16), jnp.bfloat16)
-    out = jaxattn.flash_attention_varlen(
-        q, q, q, ints(-5, 60, 20, 999), ints(90, -1, 2**31 - 1, 30), implementation="triton"
-    )
-    assert set(np.unique(np.asarray(out, np.float32))) <= {0, 1}
+    attend = jax.jit(lambda *bounds: jaxattn.flash_attention_varlen(q, q, q, *bounds, implementation="triton"))
+    out = np.float32(attend(ints(-5, 60, 20, 999), ints(-9, 30, -1, 2**31 - 1)))
+    assert (out[:60] == 1).all() and np.isnan(out[60:]).all()

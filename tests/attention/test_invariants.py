@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 from jaxattn import flash_attention, flash_attention_varlen
+from jaxattn.kernels.attention.description import Visibility
 from jaxattn.lowering.attention import visits
+from jaxattn.lowering.attention.launches import portable
 from jaxattn.lowering.attention.layout import Layout
-from jaxattn.lowering.attention.operands import Operands, Options
+from jaxattn.lowering.attention.operands import AttentionOperands, Cache, DenseKV
 from tests.attention.cases import KEY, documents, ints, normal
 from tests.attention.families import KERNELS
 
@@ -86,8 +88,10 @@ HIDING = {
 
 @pytest.mark.usefixtures("each_family")
 @pytest.mark.parametrize("name", [*HIDING, "packed"])
-def test_hidden_blocks_are_not_visited(name):
-    """NaN spreads through any block that is visited, masked or not."""
+def test_hidden_blocks_are_not_visited(name, monkeypatch):
+    """Until it is repaired, NaN spreads through any block that is visited, masked or not."""
+    monkeypatch.setattr(portable, "repair", lambda layout, out, whole_tiles: out)
+    monkeypatch.setattr(portable, "repair_gradients", lambda layout, d_out, statistics, *gradients: gradients)
     q, k, v, d_out = (normal(1, 384, 1, 64, dtype=jnp.bfloat16) for _ in range(4))
     v[:, :128] = np.nan
     # With the offset, the last tile sees nothing at all. On sm90 such a tile still takes one, wholly masked, step.
@@ -112,7 +116,8 @@ def test_hidden_blocks_are_not_visited(name):
 def test_block_lists_are_tight_for_ids_in_any_order(ids):
     segments = np.repeat(ints(*ids), 100)
     x = jnp.zeros((4000, 1, 8))
-    some, every = visits.classify(Operands(x, x, x, q_segments=segments, kv_segments=segments), Options(), 80, 40)
+    operands = AttentionOperands(x, DenseKV(Cache(x), Cache(x)), Visibility(q_segments=segments, kv_segments=segments))
+    some, every = visits.classify(operands, 80, 40)
     pairs = (segments[:, None] == segments).reshape(50, 80, 100, 40)
     np.testing.assert_array_equal(every[0], pairs.all((1, 3)))
     assert (some[0] >= pairs.any((1, 3))).all() and some.sum() <= 1.1 * pairs.any((1, 3)).sum()

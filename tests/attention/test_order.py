@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from jaxattn import PortableAttention, PortableAttentionGrad, explain
+from jaxattn.kernels.attention.description import Visibility
 from jaxattn.kernels.attention.records import Tiling
 from jaxattn.lowering.attention import visits
-from jaxattn.lowering.attention.operands import Operands, Options
+from jaxattn.lowering.attention.operands import AttentionOperands, Cache, DenseKV
 from tests.attention.cases import case, check, ints, normal, program
 
 SWITCHES = {"chiplets": 8, "paired": True, "reverse": True}
@@ -43,6 +44,8 @@ def test_paired_tiles_take_half_the_programs():
 def test_packed_tiles_are_paired_by_their_work():
     """Causal sequences of four tiles and of two."""
     rows, x = np.arange(96, dtype=np.int32), jax.ShapeDtypeStruct((96, 1, 16), "bfloat16")
-    operands = Operands(x, x, x, first_key=np.where(rows < 64, 0, 64), last_key=rows)
-    listed = np.asarray(visits.visit_list(operands, Options(), Tiling(16, 16, False, False, paired=True)))[0]
+    operands = AttentionOperands(
+        x, DenseKV(Cache(x), Cache(x)), Visibility(first_key=np.where(rows < 64, 0, 64), last_key=rows)
+    )
+    listed = np.asarray(visits.visit_list(operands, Tiling(16, 16, False, False, paired=True)))[0]
     assert listed[:, 1].tolist() == [1, 2, 3, 4, 1, 2] and listed[:, -1].tolist() == [0, 4, 1, 5, 2, 3]

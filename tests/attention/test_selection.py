@@ -42,7 +42,7 @@ def problems(draw):
 def test_every_rule_gives_a_legal_config(problem):
     for arch in map(architecture, [*ARCHITECTURES, "sm75", "sm121", "gfx908", "gfx1151"]):
         for registry in (families.FORWARD, families.BACKWARD):
-            config = registry.own.get(arch.name, registry.portable)(problem, arch).config
+            config = registry.select(problem, arch).config
             if config is None:  # Plain JAX, where even the smallest tiles are too large.
                 assert arch.shared_memory <= 99 * 1024 and problem.itemsize == 4 and problem.widest > 128
             else:

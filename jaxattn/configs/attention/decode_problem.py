@@ -80,8 +80,14 @@ class DecodeProblem:
         if isinstance(problem, DecodeProblem):
             return problem
         return cls(
-            *(problem.examples, problem.examples * problem.q_size, min(problem.kv_size, problem.band)),
-            *(problem.q_heads, problem.kv_heads, problem.head_dim, problem.value_dim, problem.itemsize),
+            sequences=problem.examples,
+            tokens=problem.examples * problem.q_size,
+            kv_size=min(problem.kv_size, problem.band),
+            q_heads=problem.q_heads,
+            kv_heads=problem.kv_heads,
+            head_dim=problem.head_dim,
+            value_dim=problem.value_dim,
+            itemsize=problem.decode_itemsize or problem.itemsize,
             key_group=problem.key_group,
             value_group=problem.value_group,
             ragged=problem.irregular,

@@ -233,8 +233,8 @@ def backward_rule(problem: AttentionProblem, arch: Architecture) -> Choice:
     return _choose(config, f"{reason}; {load:.3g} dK programs a unit", problem, arch)
 
 
-def bias_loop(problem: AttentionProblem, arch: Architecture) -> Loop:
-    """For the kernel that computes a bias's gradient. It reloads all four operands on every turn."""
+def block_loop(problem: AttentionProblem, arch: Architecture) -> Loop:
+    """For the kernels that reload all four operands for every block, such as that of a bias's gradient."""
     if _crowded(problem, arch):
         return _FEW_SCORES._replace(own=16)
     row_bytes = (_padded(problem.head_dim) + _padded(problem.value_dim)) * problem.itemsize

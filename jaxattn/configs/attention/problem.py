@@ -39,6 +39,8 @@ class AttentionProblem:
     value_group: int = 0
     fp8: str = ""
     """The FP8 dtype of q and k, if they have the same one and a scale serves all their channels."""
+    decode_itemsize: int = 0
+    """Of q in the decode kernel, if that is not `itemsize`. Beside fp16, widened FP8 operands take fp32."""
 
     @property
     def widest(self) -> int:

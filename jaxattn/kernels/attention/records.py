@@ -1,6 +1,8 @@
-"""The arguments of the attention kernels. A field that is None is compiled away with all the code that reads it."""
+"""The arguments of the attention kernels."""
 
 from typing import Any, NamedTuple
+
+from jaxattn.kernels.attention.description import ScoreChanges, Visibility
 
 TOKEN_PADDING = 256
 """Arrays with a number for each token are padded to a multiple of this, so that any block can be read whole."""
@@ -17,6 +19,10 @@ class Spec(NamedTuple):
     """Whether one positive factor turns a score into an exponent of 2, so that scaling costs no instruction."""
     precision: str
     fast_tanh: bool
+    isolated: bool
+    """Whether an example holds several sequences, between which not even a NaN may pass."""
+    lse_terms: int
+    """1; or 2 for a row's peak and the log of its sum, where a huge bias could round the second away."""
 
 
 class Tiling(NamedTuple):
@@ -35,7 +41,7 @@ class Tiling(NamedTuple):
     reverse: bool = False
 
 
-class Operand(NamedTuple):
+class Tensor(NamedTuple):
     """An array `[examples, rows, heads, width]`. `data` is a pointer or, on sm90, a tuple of descriptors."""
 
     data: Any
@@ -43,7 +49,7 @@ class Operand(NamedTuple):
     """Each example's place in `data`, or None if each has its own."""
 
 
-class Plane(NamedTuple):
+class Pairwise(NamedTuple):
     """A mask or bias `[examples, heads, rows, columns]`. The size of an axis that broadcasts is None."""
 
     data: Any
@@ -53,15 +59,6 @@ class Plane(NamedTuple):
     columns: Any
 
 
-class Dropout(NamedTuple):
-    """A weight is kept if the 32-bit product of its row's and its column's random words reaches the threshold."""
-
-    rows: Any
-    columns: Any
-    threshold: Any
-    gain: Any
-
-
 class TokenScales(NamedTuple):
     """Of FP8 queries and keys: `[examples, heads, padded size]`."""
 
@@ -69,34 +66,15 @@ class TokenScales(NamedTuple):
     k: Any
 
 
-class Scene(NamedTuple):
-    """Everything but q and k that decides the attention weights."""
+class Params(NamedTuple):
+    """Everything but q and k that decides the weights. Arrays have one batch axis, and their tokens are padded."""
 
     q_size: Any
     kv_size: Any
-    # Each of these six is a number, or a pointer to one for each example.
-    q_length: Any
-    kv_length: Any
-    lower: Any
-    """Query `i` sees keys from `i + lower` to `i + upper`."""
-    upper: Any
-    offset: Any
-    scale: Any
-    softcap: Any
-    # [examples, q_heads]
-    slopes: Any
-    sinks: Any
-    # [examples, padded q_size]: for packed sequences, in place of `lower`, `upper` and `offset`
-    first_key: Any
-    last_key: Any
-    positions: Any
-    # [examples, padded q_size] and [examples, padded kv_size]
-    q_segments: Any
-    kv_segments: Any
-    mask: Any
-    bias: Any
-    dropout: Any
+    visibility: Visibility
+    scores: ScoreChanges
     scales: Any
+    """`TokenScales`, or None."""
 
 
 class Schedule(NamedTuple):
@@ -114,6 +92,6 @@ class Schedule(NamedTuple):
     splits: Any
     """Each tile's walk is cut into so many parts, each with an output of its own; or None."""
     visits: Any
-    """A `Plane` with a row for each tile: its number of edge blocks, its number of blocks, then the blocks, edges
+    """A `Pairwise` with a row for each tile: its number of edge blocks, its number of blocks, then the blocks, edges
     first. If tiles are paired, row `r` ends with the tile that has rank `r` by weight. None where arithmetic finds
     them."""

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from jaxattn.kernels.attention.records import TOKEN_PADDING, Plane, Scene
-from jaxattn.kernels.attention.tiles import LOG2E, Tile, of_example, plane_start
+from jaxattn.kernels.attention.records import TOKEN_PADDING, Pairwise, Params
+from jaxattn.kernels.attention.tiles import LOG2E, Tile, pairwise_start
+from jaxattn.kernels.batch import of_example
 
 _PADDING = tl.constexpr(TOKEN_PADDING)
 
@@ -47,15 +48,15 @@ def _per_token(data: tl.tensor, sequence: tl.tensor, size: tl.tensor, tokens: tl
 
 
 @triton.jit
-def _per_pair(plane: Plane, tile: Tile, block: Block) -> tl.tensor:
-    pointers = plane_start(plane, tile.example, block.head)
+def _per_pair(x: Pairwise, tile: Tile, block: Block) -> tl.tensor:
+    pointers = pairwise_start(x, tile.example, block.head)
     inside = True
-    if plane.rows is not None:
-        pointers += block.queries.to(tl.int64) * of_example(plane.columns, None, 1)
-        inside = block.queries < plane.rows
-    if plane.columns is not None:
+    if x.rows is not None:
+        pointers += block.queries.to(tl.int64) * of_example(x.columns, None, 1)
+        inside = block.queries < x.rows
+    if x.columns is not None:
         pointers += block.keys
-        inside &= block.keys < plane.columns
+        inside &= block.keys < x.columns
     return tl.load(pointers, mask=inside, other=0)
 
 
@@ -72,80 +73,82 @@ def _tanh(x: tl.tensor, spec: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def query_scales(rows: tl.tensor, scene: Scene, tile: Tile, spec: tl.constexpr) -> tl.tensor:
-    return _per_token(scene.scales.q, tile.example * spec.q_heads + tile.head, scene.q_size, rows)
+def query_scales(rows: tl.tensor, params: Params, tile: Tile, spec: tl.constexpr) -> tl.tensor:
+    return _per_token(params.scales.q, tile.example * spec.q_heads + tile.head, params.q_size, rows)
 
 
 @triton.jit
-def key_scales(keys: tl.tensor, scene: Scene, tile: Tile, spec: tl.constexpr) -> tl.tensor:
+def key_scales(keys: tl.tensor, params: Params, tile: Tile, spec: tl.constexpr) -> tl.tensor:
     head = (tile.example * spec.q_heads + tile.head) // (spec.q_heads // spec.kv_heads)
-    return _per_token(scene.scales.k, head, scene.kv_size, keys)
+    return _per_token(params.scales.k, head, params.kv_size, keys)
 
 
 @triton.jit
-def load_bias(scene: Scene, tile: Tile, block: Block) -> tl.tensor:
+def load_bias(params: Params, tile: Tile, block: Block) -> tl.tensor:
     bias = None
-    if scene.bias is not None:
-        bias = _per_pair(scene.bias, tile, block)
+    if params.scores.bias is not None:
+        bias = _per_pair(params.scores.bias, tile, block)
     return bias
 
 
 @triton.jit
-def scores(qk: tl.tensor, bias: tl.tensor, scene: Scene, tile: Tile, block: Block, spec: tl.constexpr) -> tuple:
+def scores(qk: tl.tensor, bias: tl.tensor, params: Params, tile: Tile, block: Block, spec: tl.constexpr) -> tuple:
     """The scores, still to be multiplied by `tile.gain` if `spec.folded`; and the slope of the softcap."""
     s = qk
     slope = 1.0
-    if scene.softcap is not None:
-        s = _tanh(qk * (tile.scale / scene.softcap), spec)
+    if params.scores.softcap is not None:
+        s = _tanh(qk * (tile.scale / params.scores.softcap), spec)
         slope = 1 - s * s
     if not spec.folded:
-        s *= of_example(scene.softcap, None, tile.scale)
+        s *= of_example(params.scores.softcap, None, tile.scale)
     if bias is not None:
         s += bias.to(tl.float32)
-    if scene.slopes is not None:
-        if scene.positions is None:
-            position = block.queries + of_example(scene.offset, tile.example, None)
+    if params.scores.slopes is not None:
+        if params.scores.positions is None:
+            position = block.queries + of_example(params.scores.offset, tile.example, None)
         else:
-            position = _per_token(scene.positions, tile.example, scene.q_size, block.queries)
+            position = _per_token(params.scores.positions, tile.example, params.q_size, block.queries)
         distance = tl.abs(position - block.keys).to(tl.float32)
-        s -= tl.load(scene.slopes + tile.example * spec.q_heads + block.head) * distance
+        s -= tl.load(params.scores.slopes + tile.example * spec.q_heads + block.head) * distance
     return s, slope
 
 
 @triton.jit
-def hide(s: tl.tensor, scene: Scene, tile: Tile, block: Block, tiling: tl.constexpr) -> tl.tensor:
+def hide(s: tl.tensor, params: Params, tile: Tile, block: Block, tiling: tl.constexpr) -> tl.tensor:
     """`s`, with -inf wherever the key is not visible."""
     # Bounds are worked out once a row, which leaves one comparison for each element.
     own = block.keys if tiling.key_major else block.queries
     stop = tl.where(own < tile.own_length, tl.minimum(own + tile.upper + 1, tile.other_length), 0)
-    if (scene.upper if tiling.key_major else scene.lower) is None:
+    if (params.visibility.upper if tiling.key_major else params.visibility.lower) is None:
         visible = block.offsets < stop - block.start
     else:
         first = own + tile.lower
         visible = (block.offsets - (first - block.start)).to(tl.uint32) < tl.maximum(stop - first, 0).to(tl.uint32)
-    if scene.first_key is not None:
-        visible &= block.keys >= _per_token(scene.first_key, tile.example, scene.q_size, block.queries)
-        visible &= block.keys <= _per_token(scene.last_key, tile.example, scene.q_size, block.queries)
-    if scene.q_segments is not None:
-        q_segments = _per_token(scene.q_segments, tile.example, scene.q_size, block.queries)
-        visible &= q_segments == _per_token(scene.kv_segments, tile.example, scene.kv_size, block.keys)
-    if scene.mask is not None:
-        visible &= _per_pair(scene.mask, tile, block) != 0
+    if params.visibility.first_key is not None:
+        visible &= block.keys >= _per_token(params.visibility.first_key, tile.example, params.q_size, block.queries)
+        visible &= block.keys <= _per_token(params.visibility.last_key, tile.example, params.q_size, block.queries)
+    if params.visibility.q_segments is not None:
+        q_segments = _per_token(params.visibility.q_segments, tile.example, params.q_size, block.queries)
+        visible &= q_segments == _per_token(params.visibility.kv_segments, tile.example, params.kv_size, block.keys)
+    if params.visibility.mask is not None:
+        visible &= _per_pair(params.visibility.mask, tile, block) != 0
     return tl.where(visible, s, float("-inf"))
 
 
 @triton.jit
-def dropped(x: tl.tensor, scene: Scene, tile: Tile, block: Block, spec: tl.constexpr) -> tl.tensor:
+def dropped(x: tl.tensor, params: Params, tile: Tile, block: Block, spec: tl.constexpr) -> tl.tensor:
     """`x`, with zeros where dropout strikes. The caller applies `dropout_gain`, once."""
-    if scene.dropout is not None:
-        rows = _per_token(scene.dropout.rows, tile.example * spec.q_heads + block.head, scene.q_size, block.queries)
-        columns = _per_token(scene.dropout.columns, tile.example, scene.kv_size, block.keys)
-        x = tl.where(rows * columns >= scene.dropout.threshold, x, 0.0)
+    if params.scores.dropout_rows is not None:
+        rows = _per_token(
+            params.scores.dropout_rows, tile.example * spec.q_heads + block.head, params.q_size, block.queries
+        )
+        columns = _per_token(params.scores.dropout_columns, tile.example, params.kv_size, block.keys)
+        x = tl.where(rows * columns >= params.scores.dropout_threshold, x, 0.0)
     return x
 
 
 @triton.jit
-def dropout_gain(x: tl.tensor, scene: Scene) -> tl.tensor:
-    if scene.dropout is not None:
-        x *= scene.dropout.gain
+def dropout_gain(x: tl.tensor, params: Params) -> tl.tensor:
+    if params.scores.dropout_rows is not None:
+        x *= params.scores.dropout_gain
     return x

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from jaxattn.kernels.attention.records import Plane, Scene, Schedule
+from jaxattn.kernels.attention.records import Pairwise, Params, Schedule
+from jaxattn.kernels.batch import of_example
 
 LOG2E = tl.constexpr(1.4426950408889634)
 
@@ -42,36 +43,25 @@ class Walk(NamedTuple):
 
 
 @triton.jit
-def of_example(value: tl.tensor, example: tl.tensor, default: tl.tensor) -> tl.tensor:
-    if value is None:
-        result = default
-    elif value.dtype.is_ptr():
-        result = tl.load(value + example)
-    else:
-        result = value
-    return result
+def pairwise_start(x: Pairwise, example: tl.tensor, head: tl.tensor) -> tl.tensor:
+    offset = of_example(x.examples, example, example).to(tl.int64)
+    if x.heads is not None:
+        offset = offset * x.heads + head
+    if x.rows is not None:
+        offset *= x.rows
+    if x.columns is not None:
+        offset *= x.columns
+    return x.data + offset
 
 
 @triton.jit
-def plane_start(plane: Plane, example: tl.tensor, head: tl.tensor) -> tl.tensor:
-    offset = of_example(plane.examples, example, example).to(tl.int64)
-    if plane.heads is not None:
-        offset = offset * plane.heads + head
-    if plane.rows is not None:
-        offset *= plane.rows
-    if plane.columns is not None:
-        offset *= plane.columns
-    return plane.data + offset
-
-
-@triton.jit
-def tile_at(scene: Scene, example: tl.tensor, head: tl.tensor, start: tl.tensor, tiling: tl.constexpr) -> Tile:
-    q_length = of_example(scene.q_length, example, scene.q_size)
-    kv_length = of_example(scene.kv_length, example, scene.kv_size)
-    lower = of_example(scene.lower, example, -scene.q_size)
-    upper = of_example(scene.upper, example, scene.kv_size)
-    scale = of_example(scene.scale, example, None)
-    gain = of_example(scene.softcap, example, scale) * LOG2E
+def tile_at(params: Params, example: tl.tensor, head: tl.tensor, start: tl.tensor, tiling: tl.constexpr) -> Tile:
+    q_length = of_example(params.visibility.q_length, example, params.q_size)
+    kv_length = of_example(params.visibility.kv_length, example, params.kv_size)
+    lower = of_example(params.visibility.lower, example, -params.q_size)
+    upper = of_example(params.visibility.upper, example, params.kv_size)
+    scale = of_example(params.scores.scale, example, None)
+    gain = of_example(params.scores.softcap, example, scale) * LOG2E
     if tiling.key_major:
         tile = Tile(example, head, start, kv_length, q_length, -upper, -lower, scale, gain)
     else:
@@ -95,8 +85,8 @@ def reach(tile: Tile, tiling: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def visits_of(visits: Plane, tile: Tile, tiling: tl.constexpr) -> tl.tensor:
-    row = plane_start(visits, tile.example, tile.head)
+def visits_of(visits: Pairwise, tile: Tile, tiling: tl.constexpr) -> tl.tensor:
+    row = pairwise_start(visits, tile.example, tile.head)
     return row + (tile.start // tiling.own).to(tl.int64) * visits.columns
 
 
@@ -115,7 +105,7 @@ def deal(index: tl.tensor, schedule: Schedule, PAIRED: tl.constexpr = False) -> 
 
 
 @triton.jit
-def locate(place: tl.tuple, scene: Scene, schedule: Schedule, spec: tl.constexpr, tiling: tl.constexpr) -> tuple:
+def locate(place: tl.tuple, params: Params, schedule: Schedule, spec: tl.constexpr, tiling: tl.constexpr) -> tuple:
     """The `Tile` and `Walk` at a place from `deal`."""
     HEADS: tl.constexpr = spec.q_heads // tiling.sharing
     sequence, rank = tl.maximum(place[0], 0), place[1]
@@ -127,9 +117,9 @@ def locate(place: tl.tuple, scene: Scene, schedule: Schedule, spec: tl.constexpr
     if schedule.splits is not None:
         example = slot % schedule.examples
     if tiling.paired and schedule.visits is not None:
-        ranks = plane_start(schedule.visits, example, head) + schedule.visits.columns - 1
+        ranks = pairwise_start(schedule.visits, example, head) + schedule.visits.columns - 1
         rank = tl.load(ranks + place[1].to(tl.int64) * schedule.visits.columns)
-    tile = tile_at(scene, example, head, rank * tiling.own, tiling)
+    tile = tile_at(params, example, head, rank * tiling.own, tiling)
 
     if schedule.visits is None:
         begin, inside_begin, inside_end, end = reach(tile, tiling)

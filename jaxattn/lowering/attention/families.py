@@ -3,22 +3,26 @@
 from jaxattn.configs.attention import decode, hopper, latent, portable
 from jaxattn.configs.selection import Family, Registry, on_sm90
 
+_DECODE, _HOPPER, _PORTABLE = (
+    f"jaxattn.lowering.attention.launches.{name}" for name in ("decode", "hopper", "portable")
+)
+
 FORWARD = Registry(
     [
-        Family(decode.DecodeAttention, decode.rule, "jaxattn.lowering.attention.decode", decode.few_queries),
-        Family(hopper.HopperAttention, hopper.forward_rule, "jaxattn.lowering.attention.hopper", on_sm90),
-        Family(portable.PortableAttention, portable.forward_rule, "jaxattn.lowering.attention.portable"),
+        Family(decode.DecodeAttention, decode.rule, _DECODE, decode.few_queries),
+        Family(hopper.HopperAttention, hopper.forward_rule, _HOPPER, on_sm90),
+        Family(portable.PortableAttention, portable.forward_rule, _PORTABLE),
     ]
 )
 BACKWARD = Registry(
     [
-        Family(hopper.HopperAttentionGrad, hopper.backward_rule, "jaxattn.lowering.attention.hopper", on_sm90),
-        Family(portable.PortableAttentionGrad, portable.backward_rule, "jaxattn.lowering.attention.portable"),
+        Family(hopper.HopperAttentionGrad, hopper.backward_rule, _HOPPER, on_sm90),
+        Family(portable.PortableAttentionGrad, portable.backward_rule, _PORTABLE),
     ]
 )
 PAGED = Registry(
     [
-        Family(latent.HopperLatentAttention, latent.rule, "jaxattn.lowering.serving.launches", latent.eligible),
-        Family(decode.DecodeAttention, decode.rule, "jaxattn.lowering.serving.launches"),
+        Family(latent.HopperLatentAttention, latent.rule, _DECODE, latent.eligible),
+        Family(decode.DecodeAttention, decode.rule, _DECODE),
     ]
 )

@@ -1,35 +1,58 @@
-"""FP8 operands of dense attention."""
+"""Widens the FP8 operands that a backend cannot read as they are."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxattn.lowering.attention.operands import Operands, Options
+from jaxattn.lowering.attention.operands import AttentionOperands, AttentionOptions, Cache, DenseKV
 
 
-def result_dtype(operands: Operands, options: Options) -> Any:
-    return jnp.dtype(options.dtype or operands.q.dtype)
+def holding(dtype: Any) -> Any:
+    """The type for widened operands of a result of `dtype`. fp16 lacks the range of their scales."""
+    return jnp.dtype(jnp.float32 if jnp.dtype(dtype) == jnp.float16 else dtype)
 
 
-def widened(x: jax.Array, scales: jax.Array, group: int) -> jax.Array:
-    """In fp32. `group` channels share a scale, and the other axes broadcast."""
-    return x.astype(jnp.float32) * jnp.repeat(scales.astype(jnp.float32), group, -1)[..., : x.shape[-1]]
+def widened(x: Cache, group: int, dtype: Any) -> jax.Array:
+    """`group` channels share a scale, and the other axes broadcast."""
+    if x.scales is None:
+        return x.rows.astype(dtype)
+    scales = jnp.repeat(x.scales.astype(jnp.float32), group, -1)[..., : x.rows.shape[-1]]
+    return (x.rows.astype(jnp.float32) * scales).astype(dtype)
 
 
-def dequantized(operands: Operands, options: Options, names: str = "qkv") -> Operands:
-    """With those of the named operands that are FP8 in the result's dtype."""
-    changed: dict[str, Any] = {}
-    for name, group in zip("qkv", options.groups, strict=True):
-        x, scales = getattr(operands, name), getattr(operands, f"{name}_scales")
-        if name in names and scales is not None:
-            changed |= {name: widened(x, scales, group).astype(options.dtype), f"{name}_scales": None}
-    return operands._replace(**changed)
+def dequantized(operands: AttentionOperands, options: AttentionOptions, dtype: Any, names: str) -> AttentionOperands:
+    """With those of q, k and v that `names` lists in `dtype`."""
+    stored = Cache(operands.q, operands.q_scales), *operands.kv
+    q, k, v = (
+        Cache(widened(x, group, dtype)) if name in names else x
+        for name, x, group in zip("qkv", stored, options.groups, strict=True)
+    )
+    return operands._replace(q=q.rows, q_scales=q.scales, kv=DenseKV(k, v))
 
 
-def shared_flavour(operands: Operands) -> str:
+def shared_flavour(operands: AttentionOperands) -> str:
     """The dtype of q and k, if a chip that has it can multiply them as they are."""
-    whole = all(x is not None and x.shape[-1] == 1 for x in (operands.q_scales, operands.k_scales))
+    q, k = operands.q, operands.kv.k
+    whole = all(x is not None and x.shape[-1] == 1 for x in (operands.q_scales, k.scales))
     # FP8 matrix instructions take 32 channels at a time.
-    usable = whole and operands.q.dtype == operands.k.dtype and operands.q.shape[-1] > 16
-    return operands.q.dtype.name if usable else ""
+    return q.dtype.name if whole and q.dtype == k.rows.dtype and q.shape[-1] > 16 else ""
+
+
+def itemsizes(operands: AttentionOperands, options: AttentionOptions) -> tuple[int, int]:
+    """Of the operands in the kernels for many queries, and of q in the decode kernel, which widens the cache itself."""
+    own, wide = jnp.dtype(options.dtype).itemsize, holding(options.dtype).itemsize
+    q_group, k_group, v_group = options.groups
+    needs_range = v_group or ((q_group or k_group) and not shared_flavour(operands))
+    return wide if needs_range else own, wide if q_group else own
+
+
+def for_tiles(operands: AttentionOperands, options: AttentionOptions, fp8_products: bool) -> AttentionOperands:
+    """With many queries, widening an operand once costs less than widening each block for every tile."""
+    dtype = jnp.dtype(jnp.float32 if itemsizes(operands, options)[0] == 4 else options.dtype)
+    if fp8_products:
+        return dequantized(operands, options, dtype, "v")
+    if dtype == jnp.float16 and shared_flavour(operands):  # The values fit, and the kernel applies their scales.
+        k = operands.kv.k._replace(rows=operands.kv.k.rows.astype(dtype))
+        return operands._replace(q=operands.q.astype(dtype), kv=operands.kv._replace(k=k))
+    return dequantized(operands, options, dtype, "qkv")

@@ -1,5 +1,6 @@
 """Lays one attention call out as the records that its kernels take."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,28 +8,24 @@ import jax
 import jax.numpy as jnp
 
 from jaxattn.configs.architectures import Architecture
-from jaxattn.configs.attention.problem import AttentionProblem
 from jaxattn.configs.tiles import cdiv
 from jaxattn.kernels.attention.records import (
     TOKEN_PADDING,
-    Dropout,
-    Operand,
-    Plane,
-    Scene,
+    Pairwise,
+    Params,
     Schedule,
     Spec,
+    Tensor,
     Tiling,
     TokenScales,
 )
 from jaxattn.lowering.attention import visits
-from jaxattn.lowering.attention.operands import Operands, Options, setting
+from jaxattn.lowering.attention.operands import AttentionOperands, AttentionOptions, map_arrays
 from jaxattn.lowering.runtime.batch import example_table, flat, per_example
 from jaxattn.lowering.runtime.records import Output, Stride
 
 L2_BYTES = 24 * 2**20
 """For the operands of the heads that are worked on together."""
-
-_PER_TOKEN = ("first_key", "last_key", "positions", "q_segments", "kv_segments", "dropout_rows", "dropout_columns")
 
 
 def _padded(x: jax.Array) -> jax.Array:
@@ -37,56 +34,46 @@ def _padded(x: jax.Array) -> jax.Array:
 
 @dataclass(frozen=True)
 class Layout:
-    operands: Operands
-    options: Options
+    operands: AttentionOperands
+    options: AttentionOptions
     batch: tuple[int, ...]
-    problem: AttentionProblem
+    problem: Any
+    """An `AttentionProblem` or, for the decode kernels, a `DecodeProblem`."""
     arch: Architecture
 
     @property
     def spec(self) -> Spec:
-        problem, operands, options = self.problem, self.operands, self.options
-        positive = options.softcap is not None or (options.scale is not None and options.scale > 1e-30)
+        problem, operands, (_, scores) = self.problem, self.operands, self.operands.description
+        positive = scores.softcap is not None or (isinstance(scores.scale, float) and scores.scale > 1e-30)
         return Spec(
             problem.q_heads,
             problem.kv_heads,
             problem.head_dim,
             problem.value_dim,
             # Folding adds a rounding error that only fp32 results would show.
-            folded=positive and operands.bias is None and operands.slopes is None and problem.itemsize == 2,
+            folded=positive and operands.lse_terms == 1 and problem.itemsize == 2,
             # Triton's tf32 truncates its operands. Three bf16 products are nearly as fast, and more accurate.
             precision="ieee" if problem.exact or problem.itemsize == 2 else "bf16x3",
             fast_tanh=self.arch.platform == "cuda" and problem.itemsize == 2,
+            isolated=operands.isolated,
+            lse_terms=operands.lse_terms,
         )
 
-    @property
-    def scene(self) -> Scene:
-        operands, options = self.operands, self.options
-        dropout = None
-        if options.dropout_rate:
-            words = self.small("dropout_rows"), self.small("dropout_columns")
-            dropout = Dropout(*words, options.dropout_threshold, 1 / (1 - options.dropout_rate))
-        own = {
-            "q_size": self.problem.q_size,
-            "kv_size": self.problem.kv_size,
-            "mask": self.plane(operands.mask),
-            "bias": self.plane(operands.bias),
-            "dropout": dropout,
-            "softcap": options.softcap,
-            "scales": self.token_scales,
-        }
-        return Scene(**{name: own[name] if name in own else self.small(name) for name in Scene._fields})
+    @functools.cached_property
+    def params(self) -> Params:
+        def laid_out(x: jax.Array, axes: tuple[str, ...]) -> Any:
+            if "queries" in axes and "keys" in axes:
+                return self.pairwise(x)
+            return per_example(_padded(x) if "queries" in axes or "keys" in axes else x, self.batch)
 
-    def small(self, name: str) -> Any:
-        value = setting(name, self.operands, self.options)
-        if not isinstance(value, jax.Array):
-            return value
-        return per_example(_padded(value) if name in _PER_TOKEN else value, self.batch)
+        visibility, scores = self.operands.description
+        sizes = self.operands.q.shape[-3], self.operands.kv.k.rows.shape[-3]
+        return Params(*sizes, map_arrays(laid_out, visibility), map_arrays(laid_out, scores), self.token_scales)
 
     @property
     def token_scales(self) -> TokenScales | None:
         """Of q and k, if they are FP8. Past a length they may be NaN: that of a key is masked, but not a query's."""
-        operands = self.operands
+        operands, k = self.operands, self.operands.kv.k
         if operands.q_scales is None:
             return None
 
@@ -98,22 +85,25 @@ class Layout:
             return _padded(scales)
 
         return TokenScales(
-            by_head(operands.q, operands.q_scales, operands.q_length), by_head(operands.k, operands.k_scales, None)
+            by_head(operands.q, operands.q_scales, operands.visibility.q_length), by_head(k.rows, k.scales, None)
         )
 
-    def operand(self, x: jax.Array) -> Operand:
-        return Operand(flat(x, self.batch), example_table(x.shape, self.batch))
+    def tensor(self, x: jax.Array) -> Tensor:
+        return Tensor(flat(x, self.batch), example_table(x.shape, self.batch))
 
-    def plane(self, x: jax.Array | None) -> Any:
-        if x is None:
-            return None
+    def pairwise(self, x: jax.Array) -> Pairwise:
         heads, rows, columns = (size if size > 1 else None for size in x.shape[-3:])
-        return Plane(*self.operand(x), heads, rows, columns and Stride(columns))
+        return Pairwise(*self.tensor(x), heads, rows, columns and Stride(columns))
 
     def output(self, like: Any, splits: int = 1, *, dtype: Any = None) -> Output:
         """With the last three axes of `like`. The parts of a split follow one another, in fp32."""
         shape = (splits * self.problem.examples, *like.shape[-3:])
         return Output(shape, jnp.float32 if splits > 1 else dtype or like.dtype)
+
+    def lse(self, splits: int) -> tuple[Output, ...]:
+        """A term for each that is a result, or that merging the splits needs."""
+        shape = (splits * self.problem.examples, self.problem.q_heads, self.problem.q_size)
+        return (Output(shape, jnp.float32),) * self.operands.lse_terms * (self.options.lse or splits > 1)
 
     def schedule(self, tiling: Tiling, splits: int = 1) -> Schedule:
         problem = self.problem
@@ -133,6 +123,6 @@ class Layout:
             together = max(count for count in range(1, min(share, most) + 1) if share % count == 0)
         listed = None
         if visits.needs_list(self.operands):
-            listed = self.plane(visits.visit_list(self.operands, self.options, tiling))
+            listed = self.pairwise(visits.visit_list(self.operands, tiling))
         parts = splits if splits > 1 else None
         return Schedule(heads * programs, heads, tiles, problem.examples, min(together, heads), parts, listed)

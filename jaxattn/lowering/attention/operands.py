@@ -1,96 +1,141 @@
-"""The operands of the attention primitives: every public option, reduced to a few normal forms."""
+"""One description of an attention call, dense or serving: queries, a KV source, visibility and score changes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 
+from jaxattn.kernels.attention.description import ScoreChanges, Visibility, axes_of
 
-class Operands(NamedTuple):
-    """Arrays, or None for what is absent or static. Shapes are given after the batch axes."""
 
-    q: jax.Array
-    k: jax.Array
-    v: jax.Array
-    # [], int32. Lengths lie within their arrays. Query `i` stands at `i + offset`, and sees the keys from `i + lower`
-    # to `i + upper`.
-    q_length: Any = None
-    kv_length: Any = None
-    lower: Any = None
-    upper: Any = None
-    offset: Any = None
-    # [] and [Hq], float32
-    scale: Any = None
-    slopes: Any = None
-    sinks: Any = None
-    # [Sq], int32: for packed sequences, in place of `lower`, `upper` and `offset`
-    first_key: Any = None
-    last_key: Any = None
-    positions: Any = None
-    # [Sq] and [Sk]
-    q_segments: Any = None
-    kv_segments: Any = None
-    # [Hq or 1, Sq or 1, Sk or 1]
-    mask: Any = None
-    bias: Any = None
-    # [Hq, Sq] and [Sk]: odd random words. A weight is kept if their 32-bit product reaches the threshold.
-    dropout_rows: Any = None
-    dropout_columns: Any = None
-    # [S or 1, H or 1, groups], of those that are FP8
+class Cache(NamedTuple):
+    """Keys or values, plain or FP8. Here and below, shapes are given after the batch axes."""
+
+    rows: Any
+    scales: Any = None
+    """Of FP8 rows: the last axis counts groups of channels, and any other may have size 1."""
+
+
+class DenseKV(NamedTuple):
+    """`[Sk, Hkv, D]`, for `q [Sq, Hq, D]`."""
+
+    k: Cache
+    v: Cache
+
+
+class PagedKV(NamedTuple):
+    """`[P, page_size, Hkv, D]`, for `q [B, Sq, Hq, D]`, or `[1, T, Hq, D]` if packed."""
+
+    k: Cache
+    v: Cache | None
+    """None if the values are the keys' first channels."""
+    table: Any
+    """`[B, max_pages]`"""
+    first_query: Any = None
+    """`[B]`. A sequence's queries are numbered from here, so that each number is a position among its keys."""
+    bounds: Any = None
+    """`[B + 1]`, in order, if packed."""
+
+
+class SparseKV(NamedTuple):
+    """Rows `[N, D]` that are keys and values at once, for `q [T, H, D]`."""
+
+    k: Cache
+    indices: Any
+    """`[T, topk]`"""
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Static:
+    """A number in the description that is known while tracing, and so is no operand."""
+
+    value: float
+
+
+class AttentionOperands(NamedTuple):
+    q: Any
+    kv: Any
+    visibility: Visibility = Visibility()
+    scores: ScoreChanges = ScoreChanges()
     q_scales: Any = None
-    k_scales: Any = None
-    v_scales: Any = None
+
+    @classmethod
+    def of(cls, q: Cache, kv: Any, visibility: Visibility, scores: ScoreChanges) -> "AttentionOperands":
+        """From a description that holds bare numbers."""
+        visibility, scores = jax.tree.map(
+            lambda x: Static(x) if isinstance(x, int | float) else x, (visibility, scores)
+        )
+        return cls(q.rows, kv, visibility, scores, q.scales)
+
+    @property
+    def description(self) -> tuple[Visibility, ScoreChanges]:
+        """With bare numbers."""
+        return jax.tree.map(
+            lambda x: x.value if isinstance(x, Static) else x, self[2:4], is_leaf=lambda x: isinstance(x, Static)
+        )
+
+    @property
+    def isolated(self) -> bool:
+        """Whether an example holds several sequences, between which not even a NaN may pass."""
+        return self.visibility.first_key is not None or self.visibility.q_segments is not None
+
+    @property
+    def lse_terms(self) -> int:
+        """Beside an addend such as -1e9, fp32 would lose the log of a row's sum. So that is kept apart."""
+        return 1 if self.scores.bias is None and self.scores.slopes is None else 2
+
+
+def map_arrays[Part: (Visibility, ScoreChanges)](function: Callable[[Any, tuple[str, ...]], Any], part: Part) -> Part:
+    """Calls `function` on each field that is an array, with the names of its axes."""
+    fields = zip(part, axes_of(part), strict=True)
+    return type(part)._make(function(x, axes) if hasattr(x, "shape") else x for x, axes in fields)
 
 
 @dataclass(frozen=True)
-class Options:
-    """What is static. The first four stand in for the operands of the same names."""
+class AttentionOptions:
+    """What is static, and is no part of the description."""
 
-    scale: float | None = None
-    lower: int | None = None
-    upper: int | None = None
-    offset: int | None = None
-    softcap: float | None = None
-    dropout_rate: float = 0.0
+    dtype: str
+    """Of the result."""
+    value_dim: int
+    groups: tuple[int, ...] = (0, 0, 0)
+    """The channels that share a scale in q, k and v; 0 in one that is not FP8."""
     exact: bool = False
     """Whether fp32 products must be true fp32."""
     deterministic: bool = False
     lse: bool = True
-    """For the forward pass: whether `lse` is a result."""
+    """For the forward pass: whether the lse is a result."""
     wanted: tuple[str, ...] = ()
-    """For the backward pass: those of `bias`, `sinks` and `scale` whose gradient is asked for."""
+    """For the backward pass: the score changes whose gradient is asked for."""
     partial: bool = False
     """For the backward pass: whether `out` and `lse` are over more keys than these."""
-    dtype: str | None = None
-    """Of the result, if any operand is FP8."""
-    groups: tuple[int, ...] = (0, 0, 0)
-    """The channels that share a scale in q, k and v; 0 in one that is not FP8."""
-
-    @property
-    def dropout_threshold(self) -> int:
-        return min(round(self.dropout_rate * 2**32), 2**32 - 1) - 2**31
 
 
 class Residuals(NamedTuple):
-    """The operands of the backward primitive. `lse` and `d_lse` are `[Hq, Sq]`, and `d_lse` may be None."""
+    """The operands of the backward primitive. `d_lse` and each term of `lse` are `[Hq, Sq]`."""
 
-    operands: Operands
-    out: jax.Array
-    lse: jax.Array
-    d_out: jax.Array
-    d_lse: Any
+    operands: AttentionOperands
+    out: Any
+    lse: Any
+    d_out: Any
+    d_lse: Any = None
 
 
 class Gradients(NamedTuple):
     q: Any
     k: Any
     v: Any
-    bias: Any = None
-    sinks: Any = None
-    scale: Any = None
+    scores: ScoreChanges = ScoreChanges()
 
+    @classmethod
+    def primals(cls, operands: AttentionOperands, wanted: tuple[str, ...]) -> "Gradients":
+        """The operands that have gradients."""
+        scores = ScoreChanges(**{name: getattr(operands.scores, name) for name in wanted})
+        return cls(operands.q, operands.kv.k.rows, operands.kv.v.rows, scores)
 
-def setting(name: str, operands: Operands, options: Options) -> Any:
-    """The traced operand of this name, or the static number that stands in for it, or None."""
-    traced = getattr(operands, name)
-    return getattr(options, name, None) if traced is None else traced
+    def put_into(self, operands: AttentionOperands) -> AttentionOperands:
+        scores = {name: x for name, x in self.scores._asdict().items() if x is not None}
+        kv = DenseKV(Cache(self.k), Cache(self.v))
+        return operands._replace(q=self.q, kv=kv, scores=operands.scores._replace(**scores))

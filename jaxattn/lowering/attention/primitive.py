@@ -1,4 +1,4 @@
-"""The forward and backward primitives."""
+"""The forward and backward primitives of dense attention."""
 
 import math
 from dataclasses import replace
@@ -9,39 +9,56 @@ import jax.numpy as jnp
 
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.attention.decode import DecodeAttention
+from jaxattn.configs.attention.decode_problem import DecodeProblem
+from jaxattn.configs.attention.portable import PortableAttention
 from jaxattn.configs.attention.problem import AttentionProblem
-from jaxattn.lowering.attention import families, fp8, plain, visits
+from jaxattn.kernels.attention.description import ScoreChanges, Visibility
+from jaxattn.lowering.attention import families, fp8, plain
 from jaxattn.lowering.attention.layout import Layout
-from jaxattn.lowering.attention.operands import Gradients, Operands, Residuals
+from jaxattn.lowering.attention.operands import AttentionOperands, Gradients, Residuals, Static, map_arrays
 from jaxattn.lowering.primitive import Call, Op
-from jaxattn.lowering.runtime.records import Output
 from jaxattn.lowering.sharding.division import Axes
 
 _TOKENS, _HEADS = Axes((None, "heads")), Axes(("heads",))
-_NAMED = dict.fromkeys(("q", "k", "v", "q_scales", "k_scales", "v_scales"), _TOKENS) | dict.fromkeys(
-    ("slopes", "sinks", "mask", "bias", "dropout_rows"), _HEADS
-)
-_OPERANDS = Operands._make(_NAMED.get(name, Axes()) for name in Operands._fields)
 
 
-def _problem(operands: Operands, batch: tuple[int, ...], call: Call) -> AttentionProblem:
-    options, bias = call.options, operands.bias
-    (q_size, q_heads, head_dim), (kv_size, kv_heads, value_dim) = operands.q.shape[-3:], operands.v.shape[-3:]
-    traced = (operands.q_length, operands.kv_length, operands.lower, operands.upper)
+def described_axes[Part: (Visibility, ScoreChanges)](part: Part, summed: tuple[str, ...] = ()) -> Part:
+    """Devices may divide the heads."""
+    return map_arrays(lambda _, names: Axes(tuple(n if n == "heads" else None for n in names), summed), part)
+
+
+def _axes(operands: AttentionOperands) -> AttentionOperands:
+    return AttentionOperands(
+        _TOKENS, _TOKENS, described_axes(operands.visibility), described_axes(operands.scores), _TOKENS
+    )
+
+
+def _problem(operands: AttentionOperands, batch: tuple[int, ...], call: Call) -> AttentionProblem:
+    options, visibility, bias = call.options, operands.visibility, operands.scores.bias
+    (q_size, q_heads, head_dim), (kv_size, kv_heads, value_dim) = operands.q.shape[-3:], operands.kv.v.rows.shape[-3:]
+    lower, upper = (int(x.value) if isinstance(x, Static) else None for x in (visibility.lower, visibility.upper))
+    itemsize, q_itemsize = fp8.itemsizes(operands, options)
     return AttentionProblem(
-        *(math.prod(batch), q_size, kv_size, q_heads, kv_heads, head_dim, value_dim),
-        itemsize=fp8.result_dtype(operands, options).itemsize,
+        examples=math.prod(batch),
+        q_size=q_size,
+        kv_size=kv_size,
+        q_heads=q_heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        value_dim=value_dim,
+        itemsize=itemsize,
         exact=options.exact,
-        lower=options.lower,
-        upper=options.upper,
-        irregular=visits.needs_list(operands) or any(x is not None for x in traced),
+        lower=lower,
+        upper=upper,
+        irregular=bool(jax.tree.leaves(visibility)),
         bias_itemsize=bias.dtype.itemsize if bias is not None and min(bias.shape[-2:]) > 1 else 0,
-        mask=operands.mask is not None,
-        dropout=options.dropout_rate > 0,
+        mask=visibility.mask is not None,
+        dropout=operands.scores.dropout_rows is not None,
         deterministic=options.deterministic,
         key_group=options.groups[1],
         value_group=options.groups[2],
         fp8=fp8.shared_flavour(operands),
+        decode_itemsize=0 if q_itemsize == itemsize else q_itemsize,
     )
 
 
@@ -50,52 +67,52 @@ def _shaped(arrays: Any, like: Any) -> Any:
 
 
 class _Forward(Op):
-    """Gives `out [..., Sq, Hq, Dv]` and `lse [..., Hq, Sq]` if the options ask for it."""
+    """Gives `out [..., Sq, Hq, Dv]`, and the terms of `lse [..., Hq, Sq]` if the options ask for it."""
 
     name = "attention"
     registry = families.FORWARD
 
-    def results(self, operands: Operands, call: Call) -> Any:
-        batch, (size, heads) = call.batch(operands), operands.q.shape[-3:-1]
-        out = jax.ShapeDtypeStruct(
-            (*batch, size, heads, operands.v.shape[-1]), fp8.result_dtype(operands, call.options)
-        )
-        return out, jax.ShapeDtypeStruct((*batch, heads, size), jnp.float32) if call.options.lse else None
+    def results(self, operands: AttentionOperands, call: Call) -> Any:
+        batch, (size, heads), options = call.batch(operands), operands.q.shape[-3:-1], call.options
+        term = jax.ShapeDtypeStruct((*batch, heads, size), jnp.float32)
+        out = jax.ShapeDtypeStruct((*batch, size, heads, options.value_dim), options.dtype)
+        return out, (term,) * operands.lse_terms * options.lse
 
-    def problem(self, operands: Operands, call: Call) -> AttentionProblem:
+    def problem(self, operands: AttentionOperands, call: Call) -> AttentionProblem:
         return _problem(operands, call.batch(operands), call)
 
-    def axes(self, operands: Operands, call: Call) -> tuple[Any, Any]:
-        return _OPERANDS, (_TOKENS, _HEADS)
+    def axes(self, operands: AttentionOperands, call: Call) -> tuple[Any, Any]:
+        return _axes(operands), (_TOKENS, _HEADS)
 
-    def plain(self, operands: Operands, call: Call) -> Any:
-        results = zip(plain.attention(operands, call.options), self.results(operands, call), strict=True)
-        return tuple(None if like is None else jnp.broadcast_to(x, like.shape) for x, like in results)
+    def plain(self, operands: AttentionOperands, call: Call) -> Any:
+        out, lse = plain.attention(operands, call.options)
+        results = out, tuple(lse) * call.options.lse
+        return jax.tree.map(lambda x, like: jnp.broadcast_to(x, like.shape), results, self.results(operands, call))
 
-    def kernels(self, operands: Operands, call: Call, config: Any, arch: Architecture) -> Any:
+    def kernels(self, operands: AttentionOperands, call: Call, config: Any, arch: Architecture) -> Any:
+        options, batch = call.options, call.batch(operands)
         problem, results = self.problem(operands, call), self.results(operands, call)
-
-        def layout_with(dequantized: str) -> Layout:
-            return Layout(
-                fp8.dequantized(operands, call.options, dequantized), call.options, call.batch(operands), problem, arch
-            )
-
         if isinstance(config, DecodeAttention):
-            out, lse = self.launches(config).forward(layout_with("q"), config)
-        else:
-            # With many queries, widening an operand once costs less than widening each block for every tile.
-            layout, splits = layout_with("v" if config.fp8_products(problem, arch) else "qkv"), config.splits
-            rows = Output((splits * problem.examples, problem.q_heads, problem.q_size), jnp.float32)
-            out, lse = self.launches(config).forward(
-                layout, config, layout.output(results[0], splits), rows if call.options.lse or splits > 1 else None
+            dtype = fp8.holding(options.dtype) if options.groups[0] else options.dtype
+            layout = Layout(
+                fp8.dequantized(operands, options, dtype, "q"), options, batch, DecodeProblem.of(problem), arch
             )
-            if splits > 1:
-                out, lse = plain.merge(*(x.reshape(splits, -1, *x.shape[1:]) for x in (out, lse.mT)))
-                lse = lse.mT
-        return _shaped((out, lse if call.options.lse else None), results)
+            out, *lse = self.launches(config).forward(layout, config)
+            return _shaped((out, tuple(term.mT for term in lse) * options.lse), results)
+
+        operands, splits = fp8.for_tiles(operands, options, config.fp8_products(problem, arch)), config.splits
+        layout = Layout(operands, options, batch, problem, arch)
+        out, *lse = self.launches(config).forward(layout, config, layout.output(results[0], splits))
+        if splits > 1:
+            outs, *lses = (x.reshape(splits, -1, *x.shape[1:]) for x in (out, *(term.mT for term in lse)))
+            out, merged = plain.merge(outs, lses)
+            out, lse = out.astype(options.dtype), [term.mT for term in merged]
+        if operands.isolated:
+            out = _portable().repair(layout, out, whole_tiles=splits == 1)
+        return _shaped((out, tuple(lse) * options.lse), results)
 
     def _refuse_derivative(self, *arguments: Any, call: Call) -> NoReturn:
-        if call.options.dtype:
+        if any(call.options.groups):
             raise TypeError("attention on Quantized operands has no gradient; pass x.dequantize(dtype) in their place")
         super()._refuse_derivative(*arguments, call=call)
 
@@ -107,60 +124,67 @@ class _Backward(Op):
     registry = families.BACKWARD
 
     def results(self, residuals: Residuals, call: Call) -> Gradients:
-        batch = call.batch(residuals)
+        batch, primals = call.batch(residuals), Gradients.primals(residuals.operands, call.options.wanted)
 
-        def gradient(name: str) -> jax.ShapeDtypeStruct:
-            x, kept = getattr(residuals.operands, name), call.mapped_rank if name == "bias" else call.batch_rank
+        def gradient(x: Any, axes: tuple[str, ...] = ()) -> jax.ShapeDtypeStruct:
+            kept = call.mapped_rank if "keys" in axes else call.batch_rank
             return jax.ShapeDtypeStruct((*batch[:kept], *x.shape[kept:]), x.dtype)
 
-        return Gradients(**{name: gradient(name) for name in ("q", "k", "v", *call.options.wanted)})
+        return Gradients._make([*map(gradient, primals[:3]), map_arrays(gradient, primals.scores)])
 
     def problem(self, residuals: Residuals, call: Call) -> AttentionProblem:
         return _problem(residuals.operands, call.batch(residuals), call)
 
     def axes(self, residuals: Residuals, call: Call) -> tuple[Any, Any]:
-        shared = (_TOKENS, _TOKENS, _TOKENS, _HEADS, _HEADS, Axes())
-        gradients = Gradients(*(replace(axes, summed=("heads",)) for axes in shared))
-        return Residuals._make([_OPERANDS, _TOKENS, _HEADS, _TOKENS, _HEADS]), gradients
+        tokens, scores = replace(_TOKENS, summed=("heads",)), self.results(residuals, call).scores
+        gradients = Gradients(tokens, tokens, tokens, described_axes(scores, summed=("heads",)))
+        return Residuals(_axes(residuals.operands), _TOKENS, _HEADS, _TOKENS, _HEADS), gradients
 
     def plain(self, residuals: Residuals, call: Call) -> Gradients:
-        wanted = {name: x for name, x in self.results(residuals, call)._asdict().items() if x is not None}
-        primals = {name: jnp.broadcast_to(getattr(residuals.operands, name), x.shape) for name, x in wanted.items()}
-        (out, lse), pull = jax.vjp(lambda x: plain.attention(residuals.operands._replace(**x), call.options), primals)
+        def attend(primals: Gradients) -> tuple[jax.Array, jax.Array]:
+            out, terms = plain.attention(primals.put_into(residuals.operands), call.options)
+            return out, plain.total(terms)
+
+        primals, results = Gradients.primals(residuals.operands, call.options.wanted), self.results(residuals, call)
+        (out, lse), pull = jax.vjp(attend, jax.tree.map(lambda x, y: jnp.broadcast_to(x, y.shape), primals, results))
         d_lse = jnp.zeros_like(lse) if residuals.d_lse is None else jnp.broadcast_to(residuals.d_lse, lse.shape)
         d_out = jnp.broadcast_to(residuals.d_out, out.shape)
         if call.options.partial:  # Back through the merge with the other keys' results.
-            share = jnp.where(lse == -jnp.inf, 0, jnp.exp(lse - residuals.lse))
+            share = jnp.where(lse == -jnp.inf, 0, jnp.exp(lse - plain.total(residuals.lse)))
             d_lse = share * (d_lse + (d_out * (out.astype(jnp.float32) - residuals.out)).sum(-1).mT)
             d_out = (d_out * share.mT[..., None]).astype(d_out.dtype)
-        return Gradients(**pull((d_out, d_lse))[0])
+        return pull((d_out, d_lse))[0]
 
     def kernels(self, residuals: Residuals, call: Call, config: Any, arch: Architecture) -> Gradients:
-        from jaxattn.lowering.attention.portable import bias_gradient
-
         operands, wanted, batch = residuals.operands, call.options.wanted, call.batch(residuals)
         problem, results = self.problem(residuals, call), self.results(residuals, call)
-        layout = Layout(operands, call.options, batch, problem, arch)
-        dq, dk, dv, statistics = self.launches(config).backward(
-            *(layout, config, residuals),
-            layout.output(operands.q, dtype=jnp.float32 if "scale" in wanted else None),
-            layout.output(operands.k, config.splits),
-            layout.output(operands.v, config.splits),
-        )
+        layout, scores = Layout(operands, call.options, batch, problem, arch), ScoreChanges()
+        dq = layout.output(operands.q, dtype=jnp.float32 if "scale" in wanted else None)
+        dk, dv = (layout.output(cache.rows, config.splits) for cache in operands.kv)
+        dq, dk, dv, statistics = self.launches(config).backward(layout, config, residuals, dq, dk, dv)
         # Sums over the parts of a split, and over query heads that had programs of their own.
         parts = (config.splits, problem.examples, problem.kv_size, problem.kv_heads, -1)
-        dk, dv = (x.reshape(*parts, x.shape[-1]).sum((0, 4), dtype=jnp.float32) for x in (dk, dv))
-        gradients = Gradients(dq, dk, dv)
+        dk, dv = (x.reshape(*parts, x.shape[-1]).sum((0, 4), jnp.float32).astype(results.k.dtype) for x in (dk, dv))
+        if operands.isolated:
+            dq, dk, dv = _portable().repair_gradients(layout, residuals.d_out, statistics, dq, dk, dv)
         if "scale" in wanted:  # The kernels have left the scale out of dQ.
             dq = dq.reshape(results.q.shape)
             d_scale = jnp.where(dq == 0, 0, dq * operands.q).sum((-3, -2, -1))  # q may be NaN past its length.
-            gradients = gradients._replace(q=dq * operands.scale[..., None, None, None], scale=d_scale)
+            dq, scores = dq * operands.scores.scale[..., None, None, None], scores._replace(scale=d_scale)
         if "sinks" in wanted:
-            delta = statistics.data.reshape(*batch, problem.q_heads, 2, -1)[..., 1, : problem.q_size]
-            gradients = gradients._replace(sinks=plain.sinks_gradient(operands.sinks, residuals.lse, delta))
+            delta = statistics.data.reshape(*batch, problem.q_heads, 1 + operands.lse_terms, -1)[
+                ..., 0, : problem.q_size
+            ]
+            scores = scores._replace(sinks=plain.sinks_gradient(operands.scores.sinks, residuals.lse, delta))
         if "bias" in wanted:
-            gradients = gradients._replace(bias=bias_gradient(layout, residuals.d_out, statistics, results.bias.shape))
-        return _shaped(gradients, results)
+            d_bias = _portable().bias_gradient(layout, residuals.d_out, statistics, results.scores.bias.shape)
+            scores = scores._replace(bias=d_bias)
+        return _shaped(Gradients(dq, dk, dv, scores), results)
+
+
+def _portable() -> Any:
+    """Its kernels for the rare work serve every family."""
+    return forward.launches(PortableAttention())
 
 
 forward = _Forward()

@@ -5,46 +5,48 @@ import jax.numpy as jnp
 
 from jaxattn.configs.tiles import cdiv
 from jaxattn.kernels.attention.records import Tiling
-from jaxattn.lowering.attention.operands import Operands, Options
+from jaxattn.lowering.attention.operands import AttentionOperands
 from jaxattn.lowering.attention.plain import key_range
 
 _SKETCH_WORDS = 16
 
 
-def needs_list(operands: Operands) -> bool:
-    return any(x is not None for x in (operands.first_key, operands.q_segments, operands.mask))
+def needs_list(operands: AttentionOperands) -> bool:
+    return operands.isolated or operands.visibility.mask is not None
 
 
-def classify(operands: Operands, options: Options, block_q: int, block_k: int) -> tuple[jax.Array, jax.Array]:
+def classify(operands: AttentionOperands, block_q: int, block_k: int) -> tuple[jax.Array, jax.Array]:
     """Whether each block may have a visible pair, and whether it surely has only such.
 
     Both are `[..., Hq or 1, query blocks, key blocks]`, with batch axes that broadcast.
     """
-    q_size, kv_size = operands.q.shape[-3], operands.k.shape[-3]
+    visibility, q_size, kv_size = operands.visibility, operands.q.shape[-3], operands.kv.k.rows.shape[-3]
     rows = jnp.arange(cdiv(q_size, block_q) * block_q, dtype=jnp.int32)
-    first, last = (_blocks(x, block_q)[..., None, :] for x in key_range(operands, options, rows))
+    first, last = (_blocks(x, block_q)[..., None, :] for x in key_range(operands, rows))
     low = jnp.arange(0, kv_size, block_k, dtype=jnp.int32).reshape((1,) * (operands.q.ndim - 2) + (-1,))
     high = low + block_k - 1
     some = (first.min(-1) <= high) & (low <= last.max(-1))
     every = (first.max(-1) <= low) & (high <= last.min(-1))
-    if operands.q_segments is not None:
-        shared, same = _compare_segments(_blocks(operands.q_segments, block_q), _blocks(operands.kv_segments, block_k))
+    if visibility.q_segments is not None:
+        shared, same = _compare_segments(
+            _blocks(visibility.q_segments, block_q), _blocks(visibility.kv_segments, block_k)
+        )
         some, every = some & shared, every & same
     some, every = some[..., None, :, :], every[..., None, :, :]
-    if operands.mask is not None:
-        blocks = _blocks(_blocks(operands.mask, block_k), block_q, axis=-3)
+    if visibility.mask is not None:
+        blocks = _blocks(_blocks(visibility.mask, block_k), block_q, axis=-3)
         # One pass over the mask gives both answers.
         count = blocks.sum(-3, dtype=jnp.int32).sum(-1)
         some, every = some & (count > 0), every & (count == blocks.shape[-3] * blocks.shape[-1])
     return some, every
 
 
-def visit_list(operands: Operands, options: Options, tiling: Tiling) -> jax.Array:
+def visit_list(operands: AttentionOperands, tiling: Tiling) -> jax.Array:
     """`[..., heads or 1, tiles, 2 + blocks]`: how many edge blocks and blocks in all to visit, then those.
 
     If tiles are paired, one more column lists them from the lightest to the heaviest.
     """
-    some, every = classify(operands, options, *(tiling[1::-1] if tiling.key_major else tiling[:2]))
+    some, every = classify(operands, *(tiling[1::-1] if tiling.key_major else tiling[:2]))
     if tiling.key_major:  # One walk serves all the query heads that share a program.
         heads = max(1, some.shape[-3] // tiling.sharing)
         some, every = (x.reshape(*x.shape[:-3], heads, -1, *x.shape[-2:]).mT for x in (some, every))
@@ -56,6 +58,19 @@ def visit_list(operands: Operands, options: Options, tiling: Tiling) -> jax.Arra
     if tiling.paired:
         columns.append(jnp.argsort(counts[..., 1:], axis=-2).astype(jnp.int32))
     return jnp.concatenate(columns, -1)
+
+
+def visible_span(operands: AttentionOperands) -> tuple[jax.Array, jax.Array]:
+    """`[..., 1]`: the keys outside these are hidden from every query. So a mask over a half-empty cache saves work."""
+    visibility, size = operands.visibility, operands.kv.k.rows.shape[-3]
+    keys, seen = jnp.arange(size, dtype=jnp.int32), jnp.ones(size, bool)
+    if visibility.mask is not None:
+        seen &= visibility.mask.any((-3, -2))
+    if visibility.q_segments is not None:
+        seen &= (visibility.q_segments[..., None] == visibility.kv_segments[..., None, :]).any(-2)
+    if visibility.first_key is not None:
+        seen &= ((visibility.first_key[..., None] <= keys) & (keys <= visibility.last_key[..., None])).any(-2)
+    return jnp.where(seen, keys, size).min(-1, keepdims=True), jnp.where(seen, keys + 1, 0).max(-1, keepdims=True)
 
 
 def _blocks(x: jax.Array, block: int, axis: int = -1) -> jax.Array:

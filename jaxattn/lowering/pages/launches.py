@@ -8,11 +8,11 @@ from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.pages import WritePagesConfig, WriteProblem
 from jaxattn.configs.tiles import cdiv, power_of_two
 from jaxattn.kernels.pages import Shape, Source, write_rows
+from jaxattn.lowering.attention.operands import Cache
 from jaxattn.lowering.pages.operands import WriteOperands
 from jaxattn.lowering.runtime.batch import per_example
 from jaxattn.lowering.runtime.launch import launch
 from jaxattn.lowering.runtime.records import Updated
-from jaxattn.lowering.serving.operands import Cache
 
 
 def write(

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxattn.lowering.serving.operands import Cache
+from jaxattn.lowering.attention.operands import Cache
 
 
 class WriteOperands(NamedTuple):

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxattn.lowering.attention.operands import Cache
 from jaxattn.lowering.pages.operands import WriteOperands
 from jaxattn.lowering.quantize.operands import Scheme
 from jaxattn.lowering.quantize.plain import quantize
-from jaxattn.lowering.serving.operands import Cache
 
 
 def write(operands: WriteOperands, group: int) -> Cache:

@@ -8,11 +8,11 @@ import jax
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.pages import WritePagesConfig, WriteProblem, rule
 from jaxattn.configs.selection import Family, Registry
+from jaxattn.lowering.attention.operands import Cache
+from jaxattn.lowering.attention.paged import PAGES, ServingOp, for_each_example
 from jaxattn.lowering.pages import plain
 from jaxattn.lowering.pages.operands import WriteOperands
 from jaxattn.lowering.primitive import Call
-from jaxattn.lowering.serving.operands import Cache
-from jaxattn.lowering.serving.primitives import PAGES, ServingOp, for_each_example
 from jaxattn.lowering.sharding.division import Axes
 
 

@@ -1,10 +1,13 @@
 """Attention over a batch of sequences."""
 
-from dataclasses import replace
 from typing import Any
 
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxattn.kernels.attention.description import Visibility
+from jaxattn.lowering.attention.operands import AttentionOperands
+from jaxattn.lowering.primitive import own_rules
 from jaxattn.lowering.quantize.operands import Quantized
 from jaxattn.ops.arguments import Implementation, flag
 from jaxattn.ops.attention import options as check
@@ -13,6 +16,7 @@ from jaxattn.ops.attention.core import AttentionConfig, attend
 type Window = tuple[ArrayLike | None, ArrayLike | None] | None
 
 
+@own_rules()
 def flash_attention(
     q: ArrayLike | Quantized,
     k: ArrayLike | Quantized,
@@ -68,44 +72,49 @@ def flash_attention(
     Returns:
         `[..., Sq, Hq, Dv]`, or `(out, lse)`.
     """
-    operands, shapes = check.main_operands(q, k, v)
-    operands, options = check.with_score_options(
-        *(operands, shapes),
+    queries, kv, shapes, options = check.main_operands(q, k, v, deterministic_grad)
+    scores = check.score_changes(
+        shapes,
+        (queries, kv),
         scale=scale,
-        alibi_slopes=alibi_slopes,
         softcap=softcap,
+        bias=bias,
+        alibi_slopes=alibi_slopes,
         sinks=sinks,
         dropout_rate=dropout_rate,
         dropout_key=dropout_key,
-        deterministic_grad=deterministic_grad,
     )
-    operands = operands._replace(mask=check.pairwise("mask", mask, shapes), bias=check.pairwise("bias", bias, shapes))
+    visibility = Visibility(mask=check.pairwise("mask", mask, shapes))
     if segment_ids is not None:
         q_segments, kv_segments = check.segments(segment_ids, shapes)
-        operands = operands._replace(q_segments=q_segments, kv_segments=kv_segments)
+        visibility = visibility._replace(q_segments=q_segments, kv_segments=kv_segments)
+    # Positions follow the lengths as they are given, so one past its array does not shift the diagonal.
     q_length, kv_length = shapes.q_size, shapes.kv_size
     if q_lengths is not None:
-        q_length = check.clamp(check.integers("q_lengths", q_lengths, shapes.batch), 0, q_length)
-        operands = operands._replace(q_length=q_length)
+        q_length = check.clamp(check.integers("q_lengths", q_lengths, shapes.batch), 0, check.FAR)
+        visibility = visibility._replace(q_length=check.clamp(q_length, 0, shapes.q_size))
     if kv_lengths is not None:
-        kv_length = check.clamp(check.integers("kv_lengths", kv_lengths, shapes.batch), 0, kv_length)
-        operands = operands._replace(kv_length=kv_length)
+        kv_length = check.clamp(check.integers("kv_lengths", kv_lengths, shapes.batch), 0, check.FAR)
+        visibility = visibility._replace(kv_length=check.clamp(kv_length, 0, shapes.kv_size))
 
     left, right = check.band(causal, window, shapes.batch)
-    if q_offset is not None:
-        offset = check.integers("q_offset", q_offset, shapes.batch, scalar=True)
-    else:
-        offset = kv_length - q_length
-        if left is not None or right is not None or alibi_slopes is not None:
+    offset = (
+        kv_length - q_length if q_offset is None else check.integers("q_offset", q_offset, shapes.batch, scalar=True)
+    )
+    if left is not None or right is not None or alibi_slopes is not None:
+        if q_offset is None:
             _refuse_ambiguous_offset(q_lengths is not None, kv_lengths is not None, shapes)
-    placement: dict[str, Any] = {
-        "lower": None if left is None else check.clamp(offset - left, -shapes.q_size, shapes.kv_size),
-        "upper": None if right is None else check.clamp(offset + right, -shapes.q_size, shapes.kv_size),
-        "offset": None if alibi_slopes is None else offset,
-    }
-    static: dict[str, Any] = {name: value for name, value in placement.items() if isinstance(value, int)}
-    operands = operands._replace(**{name: value for name, value in placement.items() if name not in static})
-    return attend(operands, replace(options, **static), flag("return_lse", return_lse), implementation, config)
+        visibility = visibility._replace(
+            lower=None if left is None else check.clamp(offset - left, -shapes.q_size, shapes.kv_size),
+            upper=None if right is None else check.clamp(offset + right, -shapes.q_size, shapes.kv_size),
+        )
+        if kv_lengths is not None:
+            first_lost = jnp.where(kv_length > shapes.kv_size, shapes.kv_size - offset, shapes.q_size)
+            visibility = visibility._replace(first_lost=first_lost.astype(jnp.int32))
+        if alibi_slopes is not None:
+            scores = scores._replace(offset=offset)
+    operands = AttentionOperands.of(queries, kv, visibility, scores)
+    return attend(operands, options, flag("return_lse", return_lse), implementation, config)
 
 
 def _refuse_ambiguous_offset(has_q_lengths: bool, has_kv_lengths: bool, shapes: check.Shapes) -> None:

@@ -7,9 +7,11 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxattn.lowering.attention import plain
+from jaxattn.lowering.primitive import own_rules
 from jaxattn.ops.arguments import array, float_operands
 
 
+@own_rules()
 def merge_attention(outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tuple[jax.Array, jax.Array]:
     """`(out, lse)` over all the keys, from results of `return_lse=True` over disjoint sets of them.
 
@@ -25,5 +27,5 @@ def merge_attention(outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tup
             raise ValueError(f"outs[{i}] must have the shape of outs[0], {shape}, got {out.shape}")
         if not shape or lse.shape != shape[:-1]:
             raise ValueError(f"lses[{i}] must have shape {shape[:-1]} to match outs {shape}, got {lse.shape}")
-    out, lse = plain.merge(jnp.stack(parts), jnp.stack(logs))
+    out, [lse] = plain.merge(jnp.stack(parts), [jnp.stack(logs)])
     return out.astype(parts[0].dtype), lse

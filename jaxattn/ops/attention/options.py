@@ -1,5 +1,7 @@
-"""Checks attention's arguments, and reduces them to the primitives' operands."""
+"""Checks attention's arguments, and reduces them to their description."""
 
+import os
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn.configs.attention.problem import MAX_LENGTH
-from jaxattn.lowering.attention.operands import Operands, Options
+from jaxattn.kernels.attention.description import ScoreChanges
+from jaxattn.lowering.attention.operands import AttentionOptions, Cache, DenseKV
 from jaxattn.lowering.primitive import varying_axes
 from jaxattn.lowering.sharding.partition import local_shape
 from jaxattn.ops import caches
@@ -24,9 +27,7 @@ class Shapes:
     q_size: int
     kv_size: int
     q_heads: int
-    dtype: str | None = None
-    groups: tuple[int, ...] = (0, 0, 0)
-    """These two are for `Options`."""
+    head_dim: int
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class SharedKey:
     key: Any
 
 
-def main_operands(q: Any, k: Any, v: Any) -> tuple[Operands, Shapes]:
+def main_operands(q: Any, k: Any, v: Any, deterministic: Any) -> tuple[Cache, DenseKV, Shapes, AttentionOptions]:
     (q, k, v), dtype = caches.stored(q=q, k=k, v=v)
     if q.ndim < 3:
         raise ValueError(f"q must have shape [..., Sq, Hq, D], got {q.shape}")
@@ -61,49 +62,52 @@ def main_operands(q: Any, k: Any, v: Any) -> tuple[Operands, Shapes]:
                 f"{name} is sharded along its sequence, as {jax.typeof(x)}: call jaxattn.ring_attention inside "
                 "shard_map, or jax.reshard it over batch and heads"
             )
-    operands = Operands(*rows)._replace(q_scales=scales[0], k_scales=scales[1], v_scales=scales[2])
-    return operands, Shapes(batch, q.shape[-3], k.shape[-3], q.shape[-2], dtype.name if any(groups) else None, groups)
+    queries, keys, values = map(Cache, rows, scales)
+    deterministic = flag("deterministic_grad", deterministic) or _xla_is_deterministic()
+    options = AttentionOptions(dtype.name, v.shape[-1], groups, needs_true_fp32(dtype), deterministic)
+    return queries, DenseKV(keys, values), Shapes(batch, q.shape[-3], k.shape[-3], *q.shape[-2:]), options
 
 
-def with_score_options(
-    operands: Operands,
+def _xla_is_deterministic() -> bool:
+    """Of each flag, the last mention counts."""
+    pattern = r"--xla_gpu_(deterministic|exclude_nondeterministic)_ops(?:=['\"]?(\w+))?"
+    flags = dict(re.findall(pattern, os.environ.get("XLA_FLAGS", "")))
+    return any(value.lower() not in ("false", "0") for value in flags.values())
+
+
+def score_changes(
     shapes: Shapes,
+    operands: Any,
     *,
     scale: Any,
-    softcap: Any,
     sinks: Any,
+    softcap: Any = None,
+    bias: Any = None,
     alibi_slopes: Any = None,
     dropout_rate: Any = 0.0,
     dropout_key: Any = None,
-    deterministic_grad: Any = False,
-) -> tuple[Operands, Options]:
-    """The options that dense, packed and ring attention share."""
-    static_scale = None
+) -> ScoreChanges:
+    """All but the positions that ALiBi needs. `operands` are q and the KV source."""
     if scale is None or is_number(scale):
-        static_scale = operands.q.shape[-1] ** -0.5 if scale is None else static_number("scale", scale)
+        scale = shapes.head_dim**-0.5 if scale is None else static_number("scale", scale)
     else:
-        scale = array("scale", scale, "floating")
+        whole = hasattr(scale, "dtype") and jnp.issubdtype(scale.dtype, jnp.integer)
+        scale = array("scale", scale, "integer" if whole else "floating")
         if scale.ndim:
             raise ValueError(f"scale must be a scalar, got shape {scale.shape}")
-        operands = operands._replace(scale=scale.astype(jnp.float32).reshape([1] * len(shapes.batch)))
+        scale = scale.astype(jnp.float32).reshape([1] * len(shapes.batch))
     if softcap is not None and (softcap := static_number("softcap", softcap)) <= 0:
         raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
-    if not 0 <= (dropout_rate := static_number("dropout_rate", dropout_rate)) < 1:
-        raise ValueError(f"dropout_rate must be at least 0 and below 1, got {dropout_rate}")
-    if dropout_rate:
-        rows, columns = _dropout_words(dropout_key, operands, shapes)
-        operands = operands._replace(dropout_rows=rows, dropout_columns=columns)
-    operands = operands._replace(
-        slopes=_per_head("alibi_slopes", alibi_slopes, shapes), sinks=_per_head("sinks", sinks, shapes)
-    )
-    return operands, Options(
-        scale=static_scale,
-        softcap=softcap,
-        dropout_rate=dropout_rate,
-        exact=needs_true_fp32(jnp.dtype(shapes.dtype or operands.q.dtype)),
-        dtype=shapes.dtype,
-        groups=shapes.groups,
-        deterministic=flag("deterministic_grad", deterministic_grad),
+    if not 0 <= (rate := static_number("dropout_rate", dropout_rate)) < 1:
+        raise ValueError(f"dropout_rate must be at least 0 and below 1, got {rate}")
+    slopes, sinks = _per_head("alibi_slopes", alibi_slopes, shapes), _per_head("sinks", sinks, shapes)
+    changes = ScoreChanges(scale, softcap, pairwise("bias", bias, shapes), slopes, sinks=sinks)
+    if not rate:
+        return changes
+    rows, columns = _dropout_words(dropout_key, operands, shapes)
+    threshold = min(round(rate * 2**32), 2**32 - 1) - 2**31
+    return changes._replace(
+        dropout_rows=rows, dropout_columns=columns, dropout_threshold=threshold, dropout_gain=1 / (1 - rate)
     )
 
 
@@ -135,6 +139,21 @@ def places(name: str, value: Any, shape: tuple[int, ...] | None = None) -> jax.A
     return integers(name, value, shape)
 
 
+def bounds(name: str, value: Any, shape: tuple[int, ...] | None) -> jax.Array:
+    """Where packed sequences begin and end, in order. Entries that fall, as padding with zeros does, add none."""
+    x = integers(name, value, shape)
+    if x.ndim != 1 or x.size == 0:
+        raise ValueError(f"{name} must have shape [B + 1], got {x.shape}")
+    if (known := on_host(value)) is not None and (np.diff(np.trim_zeros(known.clip(0), "b").astype(float)) < 0).any():
+        raise ValueError(f"{name} must not decrease, except into padding of zeros at its end, got {known}")
+    return jax.lax.cummax(jnp.maximum(x, 0))
+
+
+def on_host(value: Any) -> np.ndarray | None:
+    """The numbers, if they can be checked without waiting for a device."""
+    return None if any(isinstance(x, jax.Array) for x in jax.tree.leaves(value)) else np.asarray(value)
+
+
 def band(causal: Any, window: Any, batch: tuple[int, ...]) -> tuple[Any, Any]:
     """How far a query sees to its left and its right. None is no limit."""
     left = right = None
@@ -158,8 +177,13 @@ def segments(segment_ids: Any, shapes: Shapes) -> tuple[jax.Array, jax.Array]:
         pair = [np.searchsorted(np.union1d(*pair), ids) for ids in pair]  # JAX would drop the high bits.
     queries, keys = (array("segment_ids", ids, "integer") for ids in pair)
     for ids, size in ((queries, shapes.q_size), (keys, shapes.kv_size)):
-        if ids.shape != (*shapes.batch, size):
-            raise ValueError(f"segment_ids must have shape {(*shapes.batch, size)}, got {ids.shape}")
+        full = (*shapes.batch, size)
+        if (
+            ids.shape[-1:] != (size,)
+            or ids.ndim != len(full)
+            or any(n not in (1, m) for n, m in zip(ids.shape, full, strict=True))
+        ):
+            raise ValueError(f"segment_ids must have shape {full}, or 1 on a batch axis, got {ids.shape}")
     dtype = jnp.int64 if 8 in (queries.dtype.itemsize, keys.dtype.itemsize) else jnp.int32
     return queries.astype(dtype), keys.astype(dtype)
 
@@ -188,7 +212,7 @@ def _per_head(name: str, value: Any, shapes: Shapes) -> Any:
     return jnp.expand_dims(x.astype(jnp.float32), range(len(full) - x.ndim))
 
 
-def _dropout_words(key: Any, operands: Operands, shapes: Shapes) -> tuple[jax.Array, jax.Array]:
+def _dropout_words(key: Any, operands: Any, shapes: Shapes) -> tuple[jax.Array, jax.Array]:
     """A word for each query of each head, and one for each key. They settle the mask for any tiling."""
     if key is None:
         raise ValueError("dropout_key must be given when dropout_rate is above 0")
@@ -204,7 +228,7 @@ def _dropout_words(key: Any, operands: Operands, shapes: Shapes) -> tuple[jax.Ar
     else:
         for axis in _shard_axes(operands):
             keys = [jax.random.fold_in(each, jax.lax.axis_index(axis)) for each in keys]
-        sharding = jax.typeof(operands.q).sharding
+        sharding = jax.typeof(jax.tree.leaves(operands)[0]).sharding
         *batch, _, heads, _ = sharding.spec
         row_sharding, column_sharding = (
             sharding.update(spec=jax.P(*spec)) if any(spec) else None for spec in ((*batch, heads), batch)
@@ -216,7 +240,7 @@ def _dropout_words(key: Any, operands: Operands, shapes: Shapes) -> tuple[jax.Ar
     return (rows | 1).view(jnp.int32), (columns | 1).view(jnp.int32)
 
 
-def _shard_axes(operands: Operands) -> list[Any]:
+def _shard_axes(operands: Any) -> list[Any]:
     """The `shard_map` axes along which devices may hold different operands. Without `check_vma`, that is all."""
     mesh, varying = jax.sharding.get_abstract_mesh(), varying_axes(operands)
     axes = (axis for axis in mesh.manual_axes if mesh.shape[axis] > 1)

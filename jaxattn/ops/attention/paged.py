@@ -1,26 +1,28 @@
 """Attention over a paged cache, and over chosen rows of a shared one."""
 
-from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 from jaxattn.configs.attention.decode import DecodeAttention
 from jaxattn.configs.attention.latent import HopperLatentAttention
 from jaxattn.configs.attention.problem import MAX_LENGTH
-from jaxattn.lowering.attention import operands as dense
-from jaxattn.lowering.primitive import vary_together
+from jaxattn.kernels.attention.description import Visibility
+from jaxattn.lowering.attention import fp8
+from jaxattn.lowering.attention import paged as primitives
+from jaxattn.lowering.attention.operands import AttentionOperands, AttentionOptions, Cache, PagedKV, SparseKV
+from jaxattn.lowering.primitive import own_rules, vary_together
 from jaxattn.lowering.quantize.operands import Quantized
-from jaxattn.lowering.serving import primitives
-from jaxattn.lowering.serving.operands import Operands, Options
 from jaxattn.ops import caches
-from jaxattn.ops.arguments import Implementation, check_config, check_implementation, flag
+from jaxattn.ops.arguments import Implementation, check_config, check_implementation, flag, needs_true_fp32
 from jaxattn.ops.attention import options as check
 from jaxattn.ops.attention.dense import Window
 
 
+@own_rules()
 def paged_attention(
     q: ArrayLike | Quantized,
     k_pages: ArrayLike | Quantized,
@@ -49,7 +51,7 @@ def paged_attention(
         k_pages: `[P, page_size, Hkv, D]`, plain or `Quantized`. Rows that are not in use may hold anything.
         v_pages: `[P, page_size, Hkv, Dv]`. With None, the values are the first `value_dim` channels of the keys.
         block_table: `[B, max_pages]`, each sequence's pages in order. An entry outside the cache hides its keys.
-        kv_lengths: `[B]`.
+        kv_lengths: `[B]`. A query that itself lies past the table, or on no page, gives NaN.
         q_lengths: `[B]`. Queries past it give zeros.
         cu_seqlens_q: `[B + 1]`. Sequence `b` has the queries from entry `b` up to entry `b + 1`.
         value_dim: For `v_pages=None`. If it is below `D`, `scale` must be given.
@@ -70,7 +72,7 @@ def paged_attention(
     v, packed = rest[0] if rest else None, cu_seqlens_q is not None
     _check_shapes(queries, k, v, packed)
     table = check.places("block_table", block_table)
-    if table.ndim != 2 or not (packed or len(table) == queries.shape[0]):
+    if table.ndim != 2 or not (packed or table.shape[0] == queries.shape[0]):
         rows = "B" if packed else queries.shape[0]
         raise ValueError(
             f"block_table must have shape [{rows}, max_pages] to match q {queries.shape}, got {table.shape}"
@@ -79,34 +81,44 @@ def paged_attention(
     if capacity > MAX_LENGTH:
         raise ValueError(f"block_table may list up to {MAX_LENGTH} tokens a sequence, got {capacity}")
 
-    keys, key_group = caches.cache("k_pages", k, 2)
-    values, value_group = (None, key_group) if v is None else caches.cache("v_pages", v, 2)
-    queries = _plain(queries, dtype)
-    operands = Operands(queries[None] if packed else queries, keys, values, table)
-    operands = operands._replace(kv_lengths=check.clamp(check.integers("kv_lengths", kv_lengths, batch), 0, capacity))
-    if packed:
-        if q_lengths is not None:
-            raise ValueError("q_lengths is for a padded q, so it cannot go with cu_seqlens_q")
-        bounds = check.clamp(check.integers("cu_seqlens_q", cu_seqlens_q, (len(table) + 1,)), 0, q_size)
-        operands = operands._replace(bounds=jax.lax.cummax(bounds))
-    elif q_lengths is not None:
-        operands = operands._replace(q_lengths=check.clamp(check.integers("q_lengths", q_lengths, batch), 0, q_size))
-
-    width = _value_dim(value_dim, k, v, scale)
-    operands, options = _scored(operands, width, (key_group, value_group), scale, softcap, sinks, alibi_slopes)
+    if (known := check.on_host(kv_lengths)) is not None and known.dtype.kind in "iu" and (known > capacity).any():
+        raise ValueError(f"kv_lengths must be at most the {capacity} tokens that block_table lists, got {known.max()}")
     left, right = check.band(False, window, batch)
     if not (right is None or (isinstance(right, int) and right == 0)):
         raise ValueError(f"window must be (left, 0) or (left, None), since paged attention is causal, got {window}")
-    if isinstance(left, int):
-        options = replace(options, left=left)
+
+    # Positions follow the lengths as they are given, so one past the table does not shift the diagonal.
+    lengths, bounds = jnp.maximum(check.integers("kv_lengths", kv_lengths, batch), 0), None
+    visibility = Visibility(kv_length=jnp.minimum(lengths, capacity), lower=None if left is None else -left, upper=0)
+    if packed:
+        if q_lengths is not None:
+            raise ValueError("q_lengths is for a padded q, so it cannot go with cu_seqlens_q")
+        bounds = check.bounds("cu_seqlens_q", cu_seqlens_q, (table.shape[0] + 1,))
+        counts, bounds = jnp.diff(bounds), jnp.minimum(bounds, q_size)
+    elif q_lengths is None:
+        counts = jnp.int32(q_size)
     else:
-        operands = operands._replace(left=left)
+        counts = jnp.maximum(check.integers("q_lengths", q_lengths, batch), 0)
+        visibility = visibility._replace(q_length=jnp.minimum(counts, q_size))
+
+    keys, key_group = caches.cache("k_pages", k, 2)
+    values, value_group = (None, key_group) if v is None else caches.cache("v_pages", v, 2)
+    kv, queries = PagedKV(keys, values, table, lengths - counts, bounds), _plain(queries, dtype)
+    scores = check.score_changes(
+        _shapes(queries), kv, scale=scale, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks
+    )
+    operands = AttentionOperands.of(
+        Cache(queries[None] if packed else queries), kv, visibility, scores._replace(offset=0)
+    )
+    groups = 0, key_group * (keys.scales is not None), value_group * ((values or keys).scales is not None)
+    options = AttentionOptions(dtype.name, _value_dim(value_dim, k, v, scale), groups, needs_true_fp32(dtype))
     out, lse = _attend(primitives.paged, operands, options, implementation, config)
     if packed:
         out, lse = out[0], lse[0]
     return (out, lse) if flag("return_lse", return_lse) else out
 
 
+@own_rules()
 def sparse_attention(
     q: ArrayLike | Quantized,
     kv: ArrayLike | Quantized,
@@ -145,15 +157,16 @@ def sparse_attention(
     if rows.shape[0] > MAX_LENGTH:
         raise ValueError(f"kv may have up to {MAX_LENGTH} rows, got shape {rows.shape}")
     table = check.places("indices", indices)
-    if table.ndim != 2 or len(table) != queries.shape[0]:
+    if table.ndim != 2 or table.shape[0] != queries.shape[0]:
         raise ValueError(
             f"indices must have shape [{queries.shape[0]}, topk] to match q {queries.shape}, got {table.shape}"
         )
     keys, group = caches.cache("kv", rows, 1)
-    operands = Operands(_plain(queries, dtype), keys, None, table)
-    operands, options = _scored(
-        operands, _value_dim(value_dim, rows, None, scale), (group, group), scale, None, sinks, None
-    )
+    source, group = SparseKV(keys, table), group * (keys.scales is not None)
+    scores = check.score_changes(_shapes(queries), source, scale=scale, sinks=sinks)
+    operands = AttentionOperands.of(Cache(_plain(queries, dtype)), source, Visibility(), scores)
+    width = _value_dim(value_dim, rows, None, scale)
+    options = AttentionOptions(dtype.name, width, (0, group, group), needs_true_fp32(dtype))
     out, lse = _attend(primitives.sparse, operands, options, implementation, config)
     return (out, lse) if flag("return_lse", return_lse) else out
 
@@ -176,7 +189,7 @@ def _check_shapes(q: Any, k: Any, v: Any, packed: bool) -> None:
 
 
 def _plain(q: jax.Array | Quantized, dtype: Any) -> jax.Array:
-    return q.dequantize(dtype) if isinstance(q, Quantized) else q
+    return q.dequantize(fp8.holding(dtype)) if isinstance(q, Quantized) else q
 
 
 def _value_dim(value_dim: Any, k: Any, v: Any, scale: Any) -> int:
@@ -199,24 +212,15 @@ def _value_dim(value_dim: Any, k: Any, v: Any, scale: Any) -> int:
     return int(value_dim)
 
 
-def _scored(
-    operands: Operands, value_dim: int, groups: tuple[int, int], scale: Any, softcap: Any, sinks: Any, slopes: Any
-) -> tuple[Operands, Options]:
-    q = operands.q
-    found, static = check.with_score_options(
-        *(dense.Operands(q, q, q), check.Shapes((), 0, 0, q.shape[-2])),
-        scale=scale,
-        alibi_slopes=slopes,
-        softcap=softcap,
-        sinks=sinks,
-    )
-    options = Options(static.scale, None, static.softcap, value_dim, groups, static.exact)
-    return operands._replace(scale=found.scale, slopes=found.slopes, sinks=found.sinks), options
+def _shapes(q: Any) -> check.Shapes:
+    return check.Shapes((), 0, 0, *q.shape[-2:])
 
 
-def _attend(op: Any, operands: Operands, options: Options, implementation: Implementation, config: Any) -> Any:
+def _attend(
+    op: Any, operands: AttentionOperands, options: AttentionOptions, implementation: Implementation, config: Any
+) -> Any:
     check_implementation(implementation, config)
-    check_config(config, DecodeAttention, HopperLatentAttention)
+    check_config(config, *op.registry.configs)
     if implementation == "xla":
         return op.unbound(lambda x: op.unbatched(x, options), operands, options, batch_rank=0)
     return op(vary_together(operands), options, batch_rank=0, implementation=implementation, config=config)

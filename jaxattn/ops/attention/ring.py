@@ -10,19 +10,18 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxattn.configs.attention.problem import MAX_LENGTH
-from jaxattn.lowering.attention.operands import Gradients, Operands, Residuals
+from jaxattn.kernels.attention.description import Visibility
+from jaxattn.lowering.attention.operands import AttentionOperands, Gradients, Residuals, map_arrays
 from jaxattn.lowering.attention.plain import sinks_gradient
-from jaxattn.lowering.primitive import sum_to, vary_together
+from jaxattn.lowering.primitive import own_rules, sum_to, vary_together
 from jaxattn.ops.arguments import Implementation, flag, float_operands
 from jaxattn.ops.attention import options as check
 from jaxattn.ops.attention.core import AttentionConfig, Request, Results, named, with_gradient
 from jaxattn.ops.attention.dense import Window
 from jaxattn.ops.attention.route import Route
 
-# The axis that counts tokens, in each operand that has one.
-_QUERY_SIDE, _KEY_SIDE = {"q": -3, "q_segments": -1}, {"k": -3, "v": -3, "kv_segments": -1}
 
-
+@own_rules()
 def ring_attention(
     q: ArrayLike,
     k: ArrayLike,
@@ -36,6 +35,7 @@ def ring_attention(
     softcap: float | None = None,
     sinks: ArrayLike | None = None,
     return_lse: bool = False,
+    deterministic_grad: bool = False,
     implementation: Implementation = None,
     config: AttentionConfig = None,
 ) -> Any:
@@ -49,41 +49,54 @@ def ring_attention(
         devices = jax.lax.axis_size(axis_name)
     except (NameError, TypeError):
         raise ValueError(f"axis_name must name an axis of an enclosing jax.shard_map, got {axis_name!r}") from None
-    operands, shapes = check.main_operands(*float_operands(q=q, k=k, v=v))
+    q, k, v = float_operands(q=q, k=k, v=v)
+    queries, kv, shapes, options = check.main_operands(q, k, v, deterministic_grad)
     if (total := devices * max(shapes.q_size, shapes.kv_size)) > MAX_LENGTH:
         raise ValueError(f"q and k may have up to {MAX_LENGTH} tokens a sequence over all devices, got {total}")
-    operands, options = check.with_score_options(operands, shapes, scale=scale, softcap=softcap, sinks=sinks)
-    if segment_ids is not None:
-        q_segments, kv_segments = check.segments(segment_ids, shapes)
-        operands = operands._replace(q_segments=q_segments, kv_segments=kv_segments)
+    scores = check.score_changes(shapes, (queries, kv), scale=scale, softcap=softcap, sinks=sinks)
     left, right = check.band(causal, window, shapes.batch)
     offset = devices * (shapes.kv_size - shapes.q_size)
-    operands = operands._replace(
+    visibility = Visibility(
         lower=None if left is None else jnp.full(shapes.batch, offset, jnp.int32) - left,
         upper=None if right is None else jnp.full(shapes.batch, offset, jnp.int32) + right,
     )
+    if segment_ids is not None:
+        q_segments, kv_segments = check.segments(segment_ids, shapes)
+        visibility = visibility._replace(q_segments=q_segments, kv_segments=kv_segments)
+    operands = AttentionOperands.of(queries, kv, visibility, scores)
     return_lse = flag("return_lse", return_lse)
     route = Route.of(axis_name, devices, shapes.q_size, shapes.kv_size, left, right)
     ring = _Ring(route, Request.checked(replace(options, partial=True), implementation, config))
 
     operands, _ = vary_together((operands, jax.lax.axis_index(axis_name)))
-    operands = operands._replace(**_each(route.deal, operands, _QUERY_SIDE | _KEY_SIDE))
+    operands = _on_keys(route.deal, _on_queries(route.deal, operands))
     if implementation == "xla":
         out, lse = named(*ring.plain(operands))
     else:
         ring.request.check_backward(next(ring.blocks(operands, _keys(operands), 0))[0])
         out, lse = _attend(ring, return_lse, operands)
-    return (route.collect(out, -3), route.collect(lse, -1).mT) if return_lse else route.collect(out, -3)
+    return (route.collect(out, -3), route.collect(lse[0], -1).mT) if return_lse else route.collect(out, -3)
 
 
-def _each(function: Callable[..., jax.Array], operands: Operands, axes: dict[str, int]) -> dict[str, Any]:
-    present = {name: x for name in axes if (x := getattr(operands, name)) is not None}
-    return {name: function(x, axis=axes[name]) for name, x in present.items()}
+def _on_queries(function: Callable[..., jax.Array], operands: AttentionOperands) -> AttentionOperands:
+    """Calls `function` on each array that has a row for each query, with the `axis` that counts those."""
+    visibility = map_arrays(lambda x, axes: function(x, axis=-1) if axes == ("queries",) else x, operands.visibility)
+    return operands._replace(q=function(operands.q, axis=-3), visibility=visibility)
 
 
-def _keys(operands: Operands) -> dict[str, Any]:
+def _on_keys(function: Callable[..., jax.Array], operands: AttentionOperands) -> AttentionOperands:
+    kv, segments = _keys(operands)
+    kv = jax.tree.map(functools.partial(function, axis=-3), kv)
+    return _with_keys(operands, (kv, None if segments is None else function(segments, axis=-1)))
+
+
+def _keys(operands: AttentionOperands) -> Any:
     """What travels."""
-    return {name: getattr(operands, name) for name in _KEY_SIDE}
+    return operands.kv, operands.visibility.kv_segments
+
+
+def _with_keys(operands: AttentionOperands, keys: Any) -> AttentionOperands:
+    return operands._replace(kv=keys[0], visibility=operands.visibility._replace(kv_segments=keys[1]))
 
 
 class _Sums(NamedTuple):
@@ -97,11 +110,12 @@ class _Sums(NamedTuple):
     peak: jax.Array
 
     @classmethod
-    def start(cls, operands: Operands) -> "_Sums":
+    def start(cls, operands: AttentionOperands) -> "_Sums":
         zero = jnp.zeros_like(operands.q[..., :1], jnp.float32)
-        nothing = jnp.broadcast_to(zero, (*zero.shape[:-1], operands.v.shape[-1]))
+        nothing = jnp.broadcast_to(zero, (*zero.shape[:-1], operands.kv.v.rows.shape[-1]))
         sums = cls(nothing, zero, zero - jnp.inf)
-        return sums if operands.sinks is None else sums.add(nothing, zero + operands.sinks[..., None, :, None])
+        sinks = operands.scores.sinks
+        return sums if sinks is None else sums.add(nothing, zero + sinks[..., None, :, None])
 
     def add(self, out: jax.Array, lse: jax.Array) -> "_Sums":
         peak = jax.lax.stop_gradient(jnp.maximum(self.peak, lse))
@@ -109,10 +123,10 @@ class _Sums(NamedTuple):
         decay, weight = jnp.exp(self.peak - shift), jnp.exp(lse - shift)
         return _Sums(self.weighted * decay + out * weight, self.total * decay + weight, peak)
 
-    def finish(self, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    def finish(self, dtype: Any) -> Results:
         empty = self.peak == -jnp.inf
         total = jnp.where(empty, 1, self.total)
-        return (self.weighted / total).astype(dtype), (self.peak + jnp.log(total))[..., 0].mT
+        return (self.weighted / total).astype(dtype), ((self.peak + jnp.log(total))[..., 0].mT,)
 
 
 @dataclass(frozen=True)
@@ -120,26 +134,29 @@ class _Ring:
     route: Route
     request: Request
 
-    def blocks(self, operands: Operands, keys: dict[str, Any], shift: Any) -> Iterator[tuple[Operands, Any, Any]]:
+    def blocks(
+        self, operands: AttentionOperands, keys: Any, shift: Any
+    ) -> Iterator[tuple[AttentionOperands, Any, Any]]:
         """The operands of each kernel call on a step, with its query slot and key slot."""
-        operands = operands._replace(sinks=None, **keys)
+        operands = _with_keys(operands, keys)._replace(scores=operands.scores._replace(sinks=None))
         for q_slot, kv_slot, lead, kv_length in self.route.pairs(shift):
-            block = operands._replace(
-                **_each(functools.partial(self.route.take, slot=q_slot), operands, _QUERY_SIDE),
-                **_each(functools.partial(self.route.take, slot=kv_slot), operands, _KEY_SIDE),
+            block = _on_queries(functools.partial(self.route.take, slot=q_slot), operands)
+            block = _on_keys(functools.partial(self.route.take, slot=kv_slot), block)
+            limits, visibility = (-block.q.shape[-3], block.kv.k.rows.shape[-3]), block.visibility
+            lower, upper = (
+                x if x is None else check.clamp(x + lead, *limits) for x in (visibility.lower, visibility.upper)
             )
-            limits = -block.q.shape[-3], block.k.shape[-3]
-            lower, upper = (None if x is None else check.clamp(x + lead, *limits) for x in (block.lower, block.upper))
             if kv_length is not None:
                 kv_length = jnp.expand_dims(kv_length, range(block.q.ndim - 3))
-            yield vary_together(block._replace(lower=lower, upper=upper, kv_length=kv_length)), q_slot, kv_slot
+            visibility = visibility._replace(lower=lower, upper=upper, kv_length=kv_length)
+            yield vary_together(block._replace(visibility=visibility)), q_slot, kv_slot
 
-    def forward(self, operands: Operands, return_lse: bool) -> Results:
+    def forward(self, operands: AttentionOperands, return_lse: bool) -> Results:
         visit = functools.partial(self._attend, self.request.forward, operands)
         out, lse = self._circle(visit, _Sums.start(operands), _keys(operands)).finish(operands.q.dtype)
-        return out, lse if return_lse else None
+        return out, lse if return_lse else ()
 
-    def plain(self, operands: Operands) -> tuple[jax.Array, jax.Array]:
+    def plain(self, operands: AttentionOperands) -> Results:
         """For autodiff, which would save the keys of every step. Here a step fetches its own, in both passes."""
         first, *rest = self.route.shifts
 
@@ -160,31 +177,36 @@ class _Ring:
         operands, route = residuals.operands, self.route
         by_kernels = ("scale",) if "scale" in wanted else ()
 
-        def visit(sums: Gradients, keys: dict[str, Any], shift: Any) -> Gradients:
+        def visit(sums: Gradients, keys: Any, shift: Any) -> Gradients:
             if not isinstance(shift, int) or shift != route.shifts[0]:
                 sums = sums._replace(k=route.pass_on(sums.k, 1), v=route.pass_on(sums.v, 1))
             for block, q_slot, kv_slot in self.blocks(operands, keys, shift):
                 rows = zip(residuals[1:], (-3, -1, -3, -1), strict=True)
-                saved = (None if x is None else route.take(x, q_slot, axis) for x, axis in rows)
+                saved = (jax.tree.map(functools.partial(route.take, slot=q_slot, axis=axis), x) for x, axis in rows)
                 new = self.request.backward(Residuals._make([block, *saved]), by_kernels)
                 dq, dk, dv = (
                     route.put(total, route.take(total, slot, -3) + part, slot, -3)
                     for total, part, slot in zip(sums[:3], new[:3], (q_slot, kv_slot, kv_slot), strict=True)
                 )
-                sums = Gradients(dq, dk, dv, scale=sums.scale + new.scale if by_kernels else None)
+                sums = Gradients(dq, dk, dv, jax.tree.map(jnp.add, sums.scores, new.scores))
             return sums
 
-        like = Gradients(*operands[:3], scale=operands.scale if by_kernels else None)
+        like = Gradients.primals(operands, by_kernels)
         sums = self._circle(visit, jax.tree.map(lambda x: jnp.zeros_like(x, jnp.float32), like), _keys(operands))
-        dk, dv = route.pass_on((sums.k.astype(operands.k.dtype), sums.v.astype(operands.v.dtype)), -route.shifts[-1])
+        dk, dv = route.pass_on((sums.k.astype(like.k.dtype), sums.v.astype(like.v.dtype)), -route.shifts[-1])
         d_sinks = _sinks_gradient(residuals) if "sinks" in wanted else None
-        return Gradients(sums.q.astype(operands.q.dtype), dk, dv, sinks=d_sinks, scale=sums.scale)
+        return Gradients(sums.q.astype(operands.q.dtype), dk, dv, sums.scores._replace(sinks=d_sinks))
 
     def _attend(
-        self, kernel: Callable[[Operands], Any], operands: Operands, sums: _Sums, keys: Any, shift: Any
+        self,
+        kernel: Callable[[AttentionOperands], Any],
+        operands: AttentionOperands,
+        sums: _Sums,
+        keys: Any,
+        shift: Any,
     ) -> _Sums:
         for block, slot, _ in self.blocks(operands, keys, shift):
-            out, lse = kernel(block)
+            out, [lse] = kernel(block)
             part = _Sums(*(self.route.take(x, slot, -3) for x in sums)).add(out, lse.mT[..., None])
             sums = _Sums(*(self.route.put(x, y, slot, -3) for x, y in zip(sums, part, strict=True)))
         return sums
@@ -207,7 +229,7 @@ class _Ring:
 def _sinks_gradient(residuals: Residuals) -> jax.Array:
     operands, out, lse, d_out, d_lse = residuals
     delta = (out.astype(jnp.float32) * d_out).sum(-1).mT - (0 if d_lse is None else d_lse)
-    return sum_to(sinks_gradient(operands.sinks, lse, delta), operands.sinks)
+    return sum_to(sinks_gradient(operands.scores.sinks, lse, delta), operands.scores.sinks)
 
 
 _attend = with_gradient(_Ring.forward, _Ring.backward)

@@ -5,6 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxattn.kernels.attention.description import Visibility
+from jaxattn.lowering.attention.operands import AttentionOperands
+from jaxattn.lowering.primitive import own_rules
 from jaxattn.lowering.quantize.operands import Quantized
 from jaxattn.ops.arguments import Implementation, flag
 from jaxattn.ops.attention import options as check
@@ -12,6 +15,7 @@ from jaxattn.ops.attention.core import AttentionConfig, attend
 from jaxattn.ops.attention.dense import Window
 
 
+@own_rules()
 def flash_attention_varlen(
     q: ArrayLike | Quantized,
     k: ArrayLike | Quantized,
@@ -39,21 +43,19 @@ def flash_attention_varlen(
     """
     if len(shape := q.shape if isinstance(q, Quantized) else jnp.shape(q)) != 3:
         raise ValueError(f"q must have shape [T, Hq, D], got {shape}")
-    operands, shapes = check.main_operands(q, k, v)
-    operands, options = check.with_score_options(
-        *(operands, shapes),
+    queries, kv, shapes, options = check.main_operands(q, k, v, deterministic_grad)
+    scores = check.score_changes(
+        shapes,
+        (queries, kv),
         scale=scale,
-        alibi_slopes=alibi_slopes,
         softcap=softcap,
+        alibi_slopes=alibi_slopes,
         sinks=sinks,
         dropout_rate=dropout_rate,
         dropout_key=dropout_key,
-        deterministic_grad=deterministic_grad,
     )
-    q_bounds = check.clamp(check.integers("cu_seqlens_q", cu_seqlens_q, None), 0, shapes.q_size)
-    if q_bounds.ndim != 1 or q_bounds.size == 0:
-        raise ValueError(f"cu_seqlens_q must have shape [B + 1], got {q_bounds.shape}")
-    k_bounds = check.clamp(check.integers("cu_seqlens_k", cu_seqlens_k, q_bounds.shape), 0, shapes.kv_size)
+    q_bounds = check.bounds("cu_seqlens_q", cu_seqlens_q, None)
+    k_bounds = check.bounds("cu_seqlens_k", cu_seqlens_k, q_bounds.shape)
 
     rows = jnp.arange(shapes.q_size, dtype=jnp.int32)
     # Outside every sequence, both entries are the same one, which leaves no keys.
@@ -62,11 +64,16 @@ def flash_attention_varlen(
     first, last = k_bounds[begins], k_bounds[ends] - 1
     positions = rows + k_bounds[ends] - q_bounds[ends]
     left, right = check.band(causal, window, ())
-    operands = operands._replace(
-        q_length=q_bounds[-1],
-        kv_length=k_bounds[-1],
+    # With no positions to go by, a query needs all its sequence's keys.
+    placed = left is not None or right is not None or alibi_slopes is not None
+    lost = (begins < ends) & ((positions if placed else last) >= shapes.kv_size)
+    visibility = Visibility(
+        q_length=jnp.minimum(q_bounds[-1], shapes.q_size),
+        kv_length=jnp.minimum(k_bounds[-1], shapes.kv_size),
+        first_lost=jnp.where(lost, rows, shapes.q_size).min(initial=shapes.q_size),
         first_key=first if left is None else jnp.maximum(first, positions - left),
         last_key=last if right is None else jnp.minimum(last, positions + right),
-        positions=None if alibi_slopes is None else positions,
     )
+    scores = scores._replace(positions=None if alibi_slopes is None else positions)
+    operands = AttentionOperands.of(queries, kv, visibility, scores)
     return attend(operands, options, flag("return_lse", return_lse), implementation, config)

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from jaxattn.kernels.attention.decode.records import Caches, Run, Store
-from jaxattn.kernels.attention.portable.rows import operand_start, padded
-from jaxattn.kernels.attention.tiles import of_example
-from jaxattn.kernels.fp8 import decode, decode_pairs
+from jaxattn.kernels.attention.portable.rows import padded, tensor_start
+from jaxattn.kernels.batch import of_example
+from jaxattn.kernels.casts import widen, widen_e4m3fn_pairs, widen_scale
 
 
 @triton.jit
@@ -41,6 +41,14 @@ def look_up(
 
 
 @triton.jit
+def on_no_page(keys: tl.tensor, caches: Caches, example: tl.tensor, run: Run, PAGE: tl.constexpr) -> tl.tensor:
+    """Whether each key lies past the table, or its entry outside the cache. Keys before the first count as found."""
+    entries = (keys.to(tl.uint32) // PAGE).to(tl.int32)
+    page = tl.load(pages_of(caches, example, run) + entries, (keys >= 0) & (entries < caches.width), -1)
+    return (keys >= 0) & (page.to(tl.uint32) >= (caches.size // PAGE).to(tl.uint32))
+
+
+@triton.jit
 def at_head(
     store: Store, example: tl.tensor, head: tl.tensor, size: tl.tensor, HEADS: tl.constexpr, form: tl.constexpr
 ) -> Store:
@@ -48,8 +56,8 @@ def at_head(
     scales = None
     if store.scales is not None:
         tokens = size if form.token_scales else 1
-        scales = operand_start(store.scales, example, tokens, head % form.scale_heads, form.scale_heads, form.groups)
-    return Store(operand_start(store.rows, example, size, head, HEADS, form.width), scales)
+        scales = tensor_start(store.scales, example, tokens, head % form.scale_heads, form.scale_heads, form.groups)
+    return Store(tensor_start(store.rows, example, size, head, HEADS, form.width), scales)
 
 
 @triton.jit
@@ -70,15 +78,13 @@ def _load_piece(starts: tl.tensor, live: tl.tensor, piece: tl.constexpr, form: t
         pointers, inside = _columns(starts.to(tl.pointer_type(tl.uint16)), live, piece.start // 2, piece.size, 1)
         pairs = tl.load(pointers, inside, 0)
         if form.ptx and tl.float8e4nv == STORED:
-            x = decode_pairs(pairs)[piece.start % 2]
+            x = widen_e4m3fn_pairs(pairs)[piece.start % 2]
         else:
             x = (pairs >> (piece.start % 2 * 8)).to(tl.uint8).to(STORED, bitcast=True)
     else:
         pointers, inside = _columns(starts, live, piece.start, piece.size, piece.stride)
         x = tl.load(pointers, inside, 0.0)
-    if tl.uint8 == STORED:
-        x = decode(x, form.fnuz)
-    return x
+    return widen(x, form.format)
 
 
 @triton.jit
@@ -111,8 +117,5 @@ def load_block(
                 scale = tl.load(head.scales + form.pieces[i].group + rows * (form.scale_heads * form.groups), live, 0)
             else:
                 scale = tl.load(head.scales + form.pieces[i].group).broadcast_to(rows.shape)
-            if scale.dtype == tl.uint8:  # An e8m0 exponent. Its least is subnormal in fp32, and its greatest is NaN.
-                bits = scale.to(tl.int32) << 23
-                scale = tl.where((scale == 0) | (scale == 0xFF), bits | 0x400000, bits).to(tl.float32, bitcast=True)
-            scales += (scale,)
+            scales += (widen_scale(scale),)
     return load_pieces(head.rows + rows[:, None] * (HEADS * form.width), live, form, DTYPE), scales

@@ -12,67 +12,75 @@ from jaxattn.kernels.attention.decode.plan import (
     place_of,
     query_starts,
     share_of,
-    stretch_of,
+    span_of,
     unpack,
 )
-from jaxattn.kernels.attention.decode.records import Caches, Plan, Results, Rows, Share, Stretch
+from jaxattn.kernels.attention.decode.records import Caches, Plan, Results, Rows, Share, Span
 from jaxattn.kernels.attention.decode.results import (
+    conclude_span,
     left_open,
-    normalise,
     part_start,
     scaled,
-    store_lse,
+    store_span_lse,
     store_unfinished,
 )
+from jaxattn.kernels.attention.portable.products import finite_part
 from jaxattn.kernels.attention.portable.rows import padded
-from jaxattn.kernels.attention.records import Operand, Scene
+from jaxattn.kernels.attention.records import Params, Tensor
 from jaxattn.kernels.attention.scores import dropped, hide, load_bias, scores
 from jaxattn.kernels.attention.softmax import advance
+from jaxattn.kernels.casts import magnitude
 from jaxattn.kernels.chiplets import chiplet_order
-from jaxattn.kernels.fp8 import magnitude
 
 
 @triton.jit
 def attention_decode(
-    q: Operand, caches: Caches, scene: Scene, plan: Plan, results: Results, spec: tl.constexpr, tiling: tl.constexpr,
+    q: Tensor, caches: Caches, params: Params, plan: Plan, results: Results, spec: tl.constexpr, tiling: tl.constexpr,
     packing: tl.constexpr,
 ) -> None:  # fmt: skip
     share = share_of(chiplet_order(tiling.chiplets), tl.arange(0, SEARCHED), plan, spec, packing)
     parts, unfinished = results.parts, -1
     for index in range(share.first_tile, share.stop_tile):
-        stretch = stretch_of(index, share, plan, tiling)
-        rows = unpack(tl.arange(0, tiling.own), share.lane, stretch.run, spec, packing)
-        starts = query_starts(q, rows, stretch, scene, spec)
+        span = span_of(index, share, plan, tiling)
+        rows = unpack(tl.arange(0, tiling.own), share.lane, span.run, spec, packing)
+        starts = query_starts(q, rows, span, params, spec)
         queries = load_pieces(starts, rows.asking, packing.keys, q.data.dtype.element_ty)
-        acc, peak, weight = _walk(queries, rows, stretch, share, caches, scene, spec, tiling, packing)
-        lse, factor = normalise(peak, weight, rows, stretch, scene, spec)
+        acc, peak, weight = _walk(queries, rows, span, share, caches, params, spec, tiling, packing)
+        lse, factor = conclude_span(peak, weight, rows, span, caches, params, spec, packing)
         out = ()
         for i in tl.static_range(len(acc)):
             out += (scaled(acc[i], factor),)
 
-        if stretch.whole:
-            target = place_of(rows, stretch.example, stretch.run, scene.q_size, spec)
+        if span.whole:
+            target = place_of(rows, span.example, span.run, params.q_size, spec)
             store_pieces(out, results.out + target[:, None] * spec.value_dim, rows.real, packing.values_)
         elif parts is not None:
-            part = part_start(share.number, stretch.opens, share.lane, packing) + rows.numbers
+            part = part_start(share.number, span.opens, share.lane, packing) + rows.numbers
             store_pieces(out, parts.out + part[:, None] * spec.value_dim, rows.real, packing.values_)
-        store_lse(lse, rows, stretch, share, results, scene, spec, packing)
-        unfinished = left_open(index, stretch, unfinished)
+        store_span_lse(lse, rows, span, share, results, params, spec, packing)
+        unfinished = left_open(index, span, unfinished)
     store_unfinished(unfinished, share, results)
 
 
 @triton.jit
 def _walk(
-    queries: tl.tuple, rows: Rows, stretch: Stretch, share: Share, caches: Caches, scene: Scene, spec: tl.constexpr,
+    queries: tl.tuple, rows: Rows, span: Span, share: Share, caches: Caches, params: Params, spec: tl.constexpr,
     tiling: tl.constexpr, packing: tl.constexpr,
 ) -> tuple:  # fmt: skip
     """The rows' weighted sums of values, their largest scores, and their sums of weights."""
     DTYPE: tl.constexpr = queries[0].dtype
-    tile, run = as_tile(stretch, share, scene), stretch.run
+    tile, run = as_tile(span, share, params), span.run
     pages = pages_of(caches, tile.example, run)
     k = at_head(caches.k, tile.example, share.kv_head, caches.size, spec.kv_heads, packing.keys)
     if caches.v is not None:
         v = at_head(caches.v, tile.example, share.kv_head, caches.size, spec.kv_heads, packing.values_)
+
+    # FP8 values and their weights are multiplied in fp16, once the peak has taken in the values' scales. It cannot
+    # take in those of several groups, or any beside a huge bias. Then the product needs the range of bf16.
+    SCALED: tl.constexpr = (caches.k.scales if caches.v is None else caches.v.scales) is not None
+    SPREAD: tl.constexpr = packing.values_.pieces[-1].group > 0 or params.scores.bias is not None
+    WIDE: tl.constexpr = SCALED and SPREAD and tl.float32 != DTYPE
+    TERMS: tl.constexpr = 0 if not WIDE else 2 if tl.float16 == DTYPE else 1
 
     q_scales = None
     if caches.k.scales is not None and tl.bfloat16 == DTYPE:
@@ -85,7 +93,7 @@ def _walk(
     acc = ()
     for i in tl.static_range(len(packing.values_.pieces)):
         acc += (tl.zeros([tiling.own, padded(packing.values_.pieces[i].size)], tl.float32),)
-    for number in range(stretch.first_block, stretch.stop_block):
+    for number in range(span.first_block, span.stop_block):
         start = number * tiling.step
         slots, live = look_up(start, columns, pages, caches, run, packing.page_size)
         keys, key_scales = load_block(k, slots, live, spec.kv_heads, packing.keys, DTYPE)
@@ -97,14 +105,15 @@ def _walk(
         qk = _products(queries, keys, key_scales, spec)
         if q_scales is not None:
             qk *= q_scales
-        s, _slope = scores(qk, load_bias(scene, tile, block), scene, tile, block, spec)
-        if not packing.branch or at_edge(start, run, scene, tiling):
-            s = hide(s, scene, tile, block, tiling)
+        s, _slope = scores(qk, load_bias(params, tile, block), params, tile, block, spec)
+        if not packing.branch or at_edge(start, run, params, tiling):
+            s = hide(s, params, tile, block, tiling)
         if pages is not None:
             s = tl.where(live[None, :], s, float("-inf"))
-        p, peak, decay = advance(s, peak, tile, spec, _largest(value_scales))
+        p, peak, decay = advance(s, peak, tile, spec, None if WIDE else _largest(value_scales))
         weight = weight * decay[:, None] + p
-        acc = _accumulate(acc, decay, dropped(p, scene, tile, block, spec), values, value_scales, spec)
+        p = dropped(p, params, tile, block, spec)
+        acc = _accumulate(acc, decay, p, s, values, value_scales, spec, TERMS)
     return acc, peak, tl.sum(weight, 1)
 
 
@@ -141,10 +150,19 @@ def _largest(scales: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _accumulate(
-    acc: tl.tuple, decay: tl.tensor, p: tl.tensor, values: tl.tuple, scales: tl.tuple, spec: tl.constexpr
-) -> tuple:
+    acc: tl.tuple, decay: tl.tensor, p: tl.tensor, s: tl.tensor, values: tl.tuple, scales: tl.tuple,
+    spec: tl.constexpr, BF16_TERMS: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """The weights are rounded to the values' type or, if `BF16_TERMS` is not 0, to a sum of so many bf16 numbers."""
     sums = ()
     for i in tl.static_range(len(acc)):
-        weights = (p * scales[i][None, :] if len(scales) > 0 else p).to(values[i].dtype)
-        sums += (tl.dot(weights, values[i], acc[i] * decay[:, None], input_precision=spec.precision),)
+        weights = p * scales[i][None, :] if len(scales) > 0 else p
+        rows, total = values[i].to(tl.bfloat16) if BF16_TERMS else values[i], acc[i] * decay[:, None]
+        if spec.isolated:
+            total, weights, rows = finite_part(total, weights, rows, s != float("-inf"))
+        rounded = weights.to(rows.dtype)
+        total = tl.dot(rounded, rows, total, input_precision=spec.precision)
+        if BF16_TERMS == 2:
+            total = tl.dot((weights - rounded.to(tl.float32)).to(tl.bfloat16), rows, total)
+        sums += (total,)
     return sums

@@ -7,12 +7,12 @@ from jaxattn.kernels.attention.decode.plan import place_of, run_of, share_size, 
 from jaxattn.kernels.attention.decode.records import Parts, Plan
 from jaxattn.kernels.attention.decode.results import part_start
 from jaxattn.kernels.attention.portable.rows import padded
-from jaxattn.kernels.attention.softmax import finite
+from jaxattn.kernels.attention.softmax import finite, lse_terms, store_lse
 
 
 @triton.jit
 def attention_decode_merge(
-    parts: Parts, plan: Plan, q_size: tl.tensor, out: tl.tensor, lse: tl.tensor, spec: tl.constexpr,
+    parts: Parts, plan: Plan, q_size: tl.tensor, out: tl.tensor, lse: tl.tuple, spec: tl.constexpr,
     packing: tl.constexpr, ROWS: tl.constexpr, PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes `ROWS` rows of one lane of the tile that a share left unfinished, `PARTS` parts at a time."""
@@ -30,15 +30,17 @@ def attention_decode_merge(
             shares = first + tl.arange(0, PARTS)[None, :]
             part = part_start(shares, shares == share, lane, packing) + rows.numbers[:, None]
             live = rows.real[:, None] & (shares < stop)
-            lses = tl.load(parts.lse + part, live, float("-inf"))
+            lses = tl.load(parts.lse[0] + part, live, float("-inf"))
             inside = live[:, :, None] & (columns < spec.value_dim)
             outs = tl.load(parts.out + part[:, :, None] * spec.value_dim + columns, inside, 0.0)
             top = tl.maximum(peak, tl.max(lses, 1))
             weights, decay = tl.exp(lses - finite(top)[:, None]), tl.exp(peak - finite(top))
+            if spec.lse_terms == 2:
+                weights *= tl.exp(tl.load(parts.lse[1] + part, live, 0.0))
             peak, total = top, total * decay + tl.sum(weights, 1)
             acc = acc * decay[:, None] + tl.sum(outs * weights[:, :, None], 1)
         target = place_of(rows, index // plan.tiles_each, run, q_size, spec)
         acc *= tl.where(total == 0, 0.0, 1 / total)[:, None]
         inside_out = rows.real[:, None] & (columns < spec.value_dim)
         tl.store(out + target[:, None] * spec.value_dim + columns, acc.to(out.dtype.element_ty), inside_out)
-        tl.store(lse + target, peak + tl.log(total), rows.real)
+        store_lse(lse, target, lse_terms(peak, total, total == 0, spec), rows.real)

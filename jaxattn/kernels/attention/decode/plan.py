@@ -3,10 +3,11 @@
 import triton
 import triton.language as tl
 
-from jaxattn.kernels.attention.decode.records import Plan, Rows, Run, Share, Stretch
-from jaxattn.kernels.attention.records import Operand, Scene
+from jaxattn.kernels.attention.decode.records import Plan, Rows, Run, Share, Span
+from jaxattn.kernels.attention.records import Params, Tensor
 from jaxattn.kernels.attention.scores import Block
-from jaxattn.kernels.attention.tiles import LOG2E, Tile, of_example
+from jaxattn.kernels.attention.tiles import LOG2E, Tile
+from jaxattn.kernels.batch import of_example
 
 SEARCHED = tl.constexpr(512)
 """The tiles that a program looks through at once. A bisection would wait for memory at each turn."""
@@ -43,27 +44,27 @@ def run_of(tile: tl.tensor, plan: Plan) -> Run:
 
 
 @triton.jit
-def stretch_of(tile: tl.tensor, share: Share, plan: Plan, tiling: tl.constexpr) -> Stretch:
+def span_of(tile: tl.tensor, share: Share, plan: Plan, tiling: tl.constexpr) -> Span:
     run, example = run_of(tile, plan), tl.cast(tile, tl.int32) // plan.tiles_each
     begin, end = tl.load(plan.table + tile - 1, tile > 0, 0), tl.load(plan.table + tile)
     first, stop = tl.maximum(share.start, begin), tl.minimum(share.stop, end)
     shift = run.first_key // tiling.step - begin
-    return Stretch(example, run, first + shift, stop + shift, first == begin, (first == begin) & (stop == end))
+    return Span(example, run, first + shift, stop + shift, first == begin, (first == begin) & (stop == end))
 
 
 @triton.jit
-def as_tile(stretch: Stretch, share: Share, scene: Scene) -> Tile:
+def as_tile(span: Span, share: Share, params: Params) -> Tile:
     """What scores and masks need to know."""
-    run, scale = stretch.run, of_example(scene.scale, stretch.example, None)
-    gain = of_example(scene.softcap, stretch.example, scale) * LOG2E
-    return Tile(stretch.example, share.kv_head, run.query, run.q_stop, run.stop_key, run.lower, run.upper, scale, gain)
+    run, scale = span.run, of_example(params.scores.scale, span.example, None)
+    gain = of_example(params.scores.softcap, span.example, scale) * LOG2E
+    return Tile(span.example, share.kv_head, run.query, run.q_stop, run.stop_key, run.lower, run.upper, scale, gain)
 
 
 @triton.jit
-def at_edge(start: tl.tensor, run: Run, scene: Scene, tiling: tl.constexpr) -> tl.tensor:
+def at_edge(start: tl.tensor, run: Run, params: Params, tiling: tl.constexpr) -> tl.tensor:
     """Whether some query of the tile may not see all of this block."""
     edge = True
-    if scene.mask is None and scene.q_segments is None and scene.first_key is None:
+    if params.visibility.mask is None and params.visibility.q_segments is None and params.visibility.first_key is None:
         stop = tl.minimum(run.query + run.upper + 1, run.stop_key)
         edge = (start < run.q_stop - 1 + run.lower) | (start + tiling.step > stop)
     return edge
@@ -93,7 +94,7 @@ def place_of(rows: Rows, example: tl.tensor, run: Run, q_size: tl.tensor, spec: 
 
 
 @triton.jit
-def query_starts(q: Operand, rows: Rows, stretch: Stretch, scene: Scene, spec: tl.constexpr) -> tl.tensor:
+def query_starts(q: Tensor, rows: Rows, span: Span, params: Params, spec: tl.constexpr) -> tl.tensor:
     """A column of pointers."""
-    example = of_example(q.examples, stretch.example, stretch.example)
-    return q.data + place_of(rows, example, stretch.run, scene.q_size, spec)[:, None] * spec.head_dim
+    example = of_example(q.examples, span.example, span.example)
+    return q.data + place_of(rows, example, span.run, params.q_size, spec)[:, None] * spec.head_dim

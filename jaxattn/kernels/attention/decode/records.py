@@ -3,13 +3,14 @@
 from typing import Any, NamedTuple
 
 
-class Format(NamedTuple):
+class CacheLayout(NamedTuple):
     """How keys or values are stored."""
 
     width: int
     pieces: tuple[Any, ...]
     """Each has a `start`, a `size`, a `stride`, and the `group` whose scale it takes."""
-    fnuz: bool
+    format: Any
+    """The record of its numbers' format."""
     token_scales: bool
     scale_heads: int
     groups: int
@@ -24,8 +25,8 @@ class Packing(NamedTuple):
     heads: int
     lanes: int
     page_size: int
-    keys: Format
-    values_: Format
+    keys: CacheLayout
+    values_: CacheLayout
     branch: bool
     """Whether to branch round the mask. The branch also hides from Triton that one product feeds the next, so warps
     that have the same rows divide the first one, where otherwise each would compute all of it."""
@@ -35,7 +36,7 @@ class Store(NamedTuple):
     """Keys or values."""
 
     rows: Any
-    """An `Operand` of shape `[examples, size, heads, width]`."""
+    """A `Tensor` of shape `[examples, size, heads, width]`."""
     scales: Any
     """One of shape `[examples, size or 1, heads or 1, groups]`, or None."""
 
@@ -47,7 +48,7 @@ class Caches(NamedTuple):
     size: Any
     """The rows of one example."""
     table: Any
-    """An `Operand` of shape `[examples, sequences, width]` that lists pages, or None for rows in order."""
+    """A `Tensor` of shape `[examples, sequences, width]` that lists pages, or None for rows in order."""
     sequences: Any
     width: Any
 
@@ -92,7 +93,7 @@ class Share(NamedTuple):
     stop_tile: Any
 
 
-class Stretch(NamedTuple):
+class Span(NamedTuple):
     """What a share has of one tile."""
 
     example: Any
@@ -120,6 +121,7 @@ class Rows(NamedTuple):
 class Results(NamedTuple):
     out: Any
     lse: Any
+    """An array for each term."""
     parts: Any
     """`Parts`, or None if no tile lies in two shares."""
 

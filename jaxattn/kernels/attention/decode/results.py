@@ -1,30 +1,27 @@
-"""Turns a stretch's sums into results, and finds their place."""
+"""Turns a span's sums into results, and finds their place."""
 
 import triton
 import triton.language as tl
 
+from jaxattn.kernels.attention.decode.cache import on_no_page
 from jaxattn.kernels.attention.decode.plan import place_of
-from jaxattn.kernels.attention.decode.records import Results, Rows, Share, Stretch
-from jaxattn.kernels.attention.records import Scene
-from jaxattn.kernels.attention.scores import dropout_gain
-from jaxattn.kernels.attention.softmax import LN2, with_sink
+from jaxattn.kernels.attention.decode.records import Caches, Results, Rows, Share, Span
+from jaxattn.kernels.attention.records import Params
+from jaxattn.kernels.attention.softmax import normalise, past_the_keys, store_lse
 
 
 @triton.jit
-def normalise(
-    peak: tl.tensor, weight: tl.tensor, rows: Rows, stretch: Stretch, scene: Scene, spec: tl.constexpr
-) -> tuple:
-    """The rows' lse, and the factor for their sums of values. That is 0 for a row that is empty."""
-    if spec.folded:
-        peak *= LN2
-    kept = 1.0
-    if scene.sinks is not None:  # Only a tile's first part has it.
-        sink = tl.load(scene.sinks + stretch.example * spec.q_heads + rows.heads)
-        peak, weight, kept = with_sink(peak, weight, tl.where(stretch.opens, sink, float("-inf")))
-    empty = (weight == 0) | ~rows.asking
-    return tl.where(empty, float("-inf"), peak + tl.log(weight)), tl.where(
-        empty, 0.0, dropout_gain(kept / weight, scene)
-    )
+def conclude_span(
+    peak: tl.tensor, weight: tl.tensor, rows: Rows, span: Span, caches: Caches, params: Params, spec: tl.constexpr,
+    packing: tl.constexpr,
+) -> tuple:  # fmt: skip
+    """The terms of the rows' lse, and the factor for their sums of values."""
+    queries = span.run.query + rows.tokens
+    if caches.table is not None and params.visibility.upper is not None:  # Causal, so a query is one of the keys.
+        lost = on_no_page(queries, caches, span.example, span.run, packing.page_size)
+    else:
+        lost = past_the_keys(queries, span.example, params)
+    return normalise(peak, weight, rows.heads, span.opens, rows.asking, lost, span.example, params, spec)
 
 
 @triton.jit
@@ -40,21 +37,21 @@ def part_start(share: tl.tensor, opens: tl.tensor, lane: tl.tensor, packing: tl.
 
 
 @triton.jit
-def store_lse(
-    lse: tl.tensor, rows: Rows, stretch: Stretch, share: Share, results: Results, scene: Scene, spec: tl.constexpr,
+def store_span_lse(
+    lse: tl.tuple, rows: Rows, span: Span, share: Share, results: Results, params: Params, spec: tl.constexpr,
     packing: tl.constexpr,
 ) -> None:  # fmt: skip
-    if stretch.whole:
-        tl.store(results.lse + place_of(rows, stretch.example, stretch.run, scene.q_size, spec), lse, rows.real)
+    if span.whole:
+        store_lse(results.lse, place_of(rows, span.example, span.run, params.q_size, spec), lse, rows.real)
     elif results.parts is not None:
-        first = part_start(share.number, stretch.opens, share.lane, packing)
-        tl.store(results.parts.lse + first + rows.numbers, lse, rows.real)
+        first = part_start(share.number, span.opens, share.lane, packing)
+        store_lse(results.parts.lse, first + rows.numbers, lse, rows.real)
 
 
 @triton.jit
-def left_open(tile: tl.tensor, stretch: Stretch, otherwise: tl.tensor) -> tl.tensor:
-    """`tile`, if the stretch begins it and does not finish it."""
-    return tl.where(stretch.opens & ~stretch.whole, tile, otherwise)
+def left_open(tile: tl.tensor, span: Span, otherwise: tl.tensor) -> tl.tensor:
+    """`tile`, if the span begins it and does not finish it."""
+    return tl.where(span.opens & ~span.whole, tile, otherwise)
 
 
 @triton.jit

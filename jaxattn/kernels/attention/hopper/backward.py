@@ -24,25 +24,25 @@ from jaxattn.kernels.attention.hopper.key_major import (
     store_dk,
     store_dv,
     turns,
-)  # fmt: skip
+)
 from jaxattn.kernels.attention.hopper.matrices import (
     ROWS,
     as_operand,
     block_at,
     finish_outer,
-    product_layout,
     row_numbers,
-    shared_layout,
     start_inner,
     start_outer,
     zeros,
-)  # fmt: skip
+)
 from jaxattn.kernels.attention.portable.rows import head_start, store_rows
 from jaxattn.kernels.attention.portable.statistics import row_block
-from jaxattn.kernels.attention.records import Scene, Schedule
+from jaxattn.kernels.attention.records import Params, Schedule
 from jaxattn.kernels.attention.scores import dropped
 from jaxattn.kernels.attention.softmax import score_gradient
-from jaxattn.kernels.attention.tiles import locate, of_example
+from jaxattn.kernels.attention.tiles import locate
+from jaxattn.kernels.batch import of_example
+from jaxattn.kernels.hopper import product_layout, shared_layout
 from jaxattn.kernels.pipeline import (
     WARPGROUP,
     Ring,
@@ -54,7 +54,7 @@ from jaxattn.kernels.pipeline import (
     resident,
     stage,
     stages,
-)  # fmt: skip
+)
 
 
 class Plan(NamedTuple):
@@ -109,14 +109,14 @@ def _add_dq(
 
 @gluon.jit
 def _accumulate(
-    queues: Queues, results: Results, scene: Scene, schedule: Schedule,
+    queues: Queues, results: Results, params: Params, schedule: Schedule,
     spec: gl.constexpr, tiling: gl.constexpr, plan: gl.constexpr, GROUP: gl.constexpr,
 ) -> None:  # fmt: skip
     HALVES: gl.constexpr = tiling.step // ROWS
     exchange = results.exchange
     dealt, done, n = follow(queues.feed, 0), 0, 0
     while dealt[0] >= 0:
-        tile, walk = locate(dealt, scene, schedule, spec, tiling)
+        tile, walk = locate(dealt, params, schedule, spec, tiling)
         rows = row_numbers(tile.start + GROUP * ROWS, ROWS)
         dk_acc, dv_acc = zeros(queues.k), zeros(queues.v)
         first, stop = turns(walk, tiling)
@@ -138,13 +138,13 @@ def _accumulate(
                 if half + 1 < HALVES:
                     next_qk = start_inner(k, _half(queues.q, n, half + 1))
                 s = warpgroup_mma_wait(len(v) + (2 if half else HALVES - 1), deps=[qk])
-                p, slope = block_weights(s, queues, n, edge, scene, tile, block, spec, tiling, GROUP, half)
+                p, slope = block_weights(s, queues, n, edge, params, tile, block, spec, tiling, GROUP, half)
                 if half:
                     dv_acc, dk_acc = finish_outer(dv_acc, lefts[0], 0), finish_outer(dk_acc, lefts[1], 0)
                 ds = warpgroup_mma_wait(HALVES - 1 - half, deps=[dp])
-                ds = score_gradient(p * slope, ds, per_query(queues.delta, n, half), scene, tile, block, spec)
+                ds = score_gradient(p * slope, ds, per_query(queues.statistics[0], n, half), params, tile, block, spec)
                 ds = ds.to(q[0].dtype)
-                lefts = as_operand(dropped(p, scene, tile, block, spec), d_out), as_operand(ds, q)
+                lefts = as_operand(dropped(p, params, tile, block, spec), d_out), as_operand(ds, q)
                 if half + 1 < HALVES:
                     qk, dp = next_qk, start_inner(v, _half(queues.d_out, n, half + 1))
                 dv_acc = start_outer(dv_acc, lefts[0], d_out)
@@ -173,8 +173,8 @@ def _accumulate(
         release(queues.own_ring, done)
         if exchange is not None:
             _add_dq(last_dq, exchange, n - 1, last_sequence, last_start, GROUP)
-        store_dv(dv_acc, results.dv, tile.start + GROUP * ROWS, scene, tile, walk, spec, tiling)
-        store_dk(dk_acc, results.dk, tile.start + GROUP * ROWS, scene, tile, walk, spec, tiling)
+        store_dv(dv_acc, results.dv, tile.start + GROUP * ROWS, params, tile, walk, spec, tiling)
+        store_dk(dk_acc, results.dk, tile.start + GROUP * ROWS, params, tile, walk, spec, tiling)
         done += 1
         dealt = follow(queues.feed, done)
     if exchange is not None:
@@ -183,10 +183,10 @@ def _accumulate(
 
 @gluon.jit
 def attention_backward_sm90(
-    inputs: Inputs, dq_sums: tma.tensor_descriptor, scene: Scene, schedule: Schedule, dk: gl.tensor, dv: gl.tensor,
+    inputs: Inputs, dq_sums: tma.tensor_descriptor, params: Params, schedule: Schedule, dk: gl.tensor, dv: gl.tensor,
     counter: gl.tensor, spec: gl.constexpr, tiling: gl.constexpr, plan: gl.constexpr,
 ) -> None:  # fmt: skip
-    queues = make_queues(inputs, counter, tiling, plan.own_stages, plan.stages)
+    queues = make_queues(inputs, counter, spec, tiling, plan.own_stages, plan.stages)
     exchange = None
     if dq_sums is not None:
         exchange = Exchange(
@@ -197,9 +197,9 @@ def attention_backward_sm90(
         )
     gl.warp_specialize(
         [
-            (_accumulate, (queues, Results(dk, dv, exchange), scene, schedule, spec, tiling, plan, 0)),
-            (_accumulate, (queues, Results(dk, dv, exchange), scene, schedule, spec, tiling, plan, 1)),
-            (load, (inputs, queues, scene, schedule, spec, tiling)),
+            (_accumulate, (queues, Results(dk, dv, exchange), params, schedule, spec, tiling, plan, 0)),
+            (_accumulate, (queues, Results(dk, dv, exchange), params, schedule, spec, tiling, plan, 1)),
+            (load, (inputs, queues, params, schedule, spec, tiling)),
         ],
         [4, 1],
         [240, 24],

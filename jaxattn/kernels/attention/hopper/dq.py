@@ -15,27 +15,27 @@ from jaxattn.kernels.attention.hopper.matrices import (
     start_outer,
     store,
     zeros,
-)  # fmt: skip
+)
 from jaxattn.kernels.attention.hopper.query_major import Inputs, Queues, bias_of, load, make_queues
 from jaxattn.kernels.attention.portable.rows import head_start
 from jaxattn.kernels.attention.portable.statistics import Statistics, load_statistics
-from jaxattn.kernels.attention.records import Scene, Schedule
+from jaxattn.kernels.attention.records import Params, Schedule
 from jaxattn.kernels.attention.scores import hide, scores
-from jaxattn.kernels.attention.softmax import score_gradient, weights, within_length
+from jaxattn.kernels.attention.softmax import rebuilt_weights, score_gradient, within_length
 from jaxattn.kernels.attention.tiles import block_start, locate
 from jaxattn.kernels.pipeline import await_full, release, resident, stages
 
 
 @gluon.jit
 def _accumulate(
-    queues: Queues, statistics: Statistics, dq: gl.tensor, scene: Scene, schedule: Schedule, spec: gl.constexpr,
+    queues: Queues, statistics: Statistics, dq: gl.tensor, params: Params, schedule: Schedule, spec: gl.constexpr,
     tiling: gl.constexpr, SCALED: gl.constexpr,
 ) -> None:  # fmt: skip
     dealt, done, n = follow(queues.feed, 0), 0, 0
     while dealt[0] >= 0:
-        tile, walk = locate(dealt, scene, schedule, spec, tiling)
+        tile, walk = locate(dealt, params, schedule, spec, tiling)
         rows = row_numbers(tile.start, tiling.step)
-        shift, delta = load_statistics(statistics, tile.example, tile.head, rows, spec)
+        shifts, delta = load_statistics(statistics, tile.example, tile.head, rows, spec)
         acc = zeros(queues.k)
         await_full(queues.own_ring, done)
         for step in range(walk.first, walk.stop):
@@ -44,40 +44,40 @@ def _accumulate(
             await_full(queues.v_ring, n)
             dp = start_inner(resident(queues.own[1], done, n), stages(queues.v, n))
             block = block_at(tile.head, rows, block_start(walk, step, tiling), tiling)
-            bias = bias_of(queues, n, scene, tile, block, tiling)
-            s, slope = scores(finish(len(queues.v), deps=[qk]), bias, scene, tile, block, spec)
+            bias = bias_of(queues, n, params, tile, block, tiling)
+            s, slope = scores(finish(len(queues.v), deps=[qk]), bias, params, tile, block, spec)
             if step < walk.edges:
-                s = hide(s, scene, tile, block, tiling)
-            p = weights(s, shift[:, None], tile, spec) * slope
+                s = hide(s, params, tile, block, tiling)
+            p = rebuilt_weights(s, [x[:, None] for x in shifts], tile, spec) * slope
             await_full(queues.v_ring, n)  # Long since true: its branch keeps ptxas from waiting ahead of the weights.
             dp = finish(0, deps=[dp])
             release(queues.v_ring, n)
-            ds = as_operand(score_gradient(p, dp, delta[:, None], scene, tile, block, spec), queues.k)
+            ds = as_operand(score_gradient(p, dp, delta[:, None], params, tile, block, spec), queues.k)
             acc = finish_outer(start_outer(acc, ds, stages(queues.k, n)), ds, 0)
             release(queues.k_ring, n)
             n += 1
         release(queues.own_ring, done)
         if SCALED:
             acc = [part * tile.scale for part in acc]
-        acc = [within_length(part, as_rows(rows, part), tile.own_length, scene) for part in acc]
-        head = head_start(dq, walk.slot, scene.q_size, tile.head, spec.q_heads, spec.head_dim)
-        store(acc, head, tile.start, scene.q_size, spec.q_heads, spec.head_dim)
+        acc = [within_length(part, as_rows(rows, part), tile.own_length, params) for part in acc]
+        head = head_start(dq, walk.slot, params.q_size, tile.head, spec.q_heads, spec.head_dim)
+        store(acc, head, tile.start, params.q_size, spec.q_heads, spec.head_dim)
         done += 1
         dealt = follow(queues.feed, done)
 
 
 @gluon.jit
 def attention_dq_sm90(
-    inputs: Inputs, statistics: Statistics, scene: Scene, schedule: Schedule, dq: gl.tensor, counter: gl.tensor,
+    inputs: Inputs, statistics: Statistics, params: Params, schedule: Schedule, dq: gl.tensor, counter: gl.tensor,
     spec: gl.constexpr, tiling: gl.constexpr, depths: gl.constexpr, SCALED: gl.constexpr,
 ) -> None:  # fmt: skip
     """`inputs.own` is q and d_out. Unless `SCALED`, dQ lacks its factor of `scale`."""
     queues = make_queues(inputs, counter, depths)
     gl.warp_specialize(
         [
-            (_accumulate, (queues, statistics, dq, scene, schedule, spec, tiling, SCALED)),
-            (load, (inputs, queues, scene, schedule, spec, tiling, True)),
-            (load, (inputs, queues, scene, schedule, spec, tiling, False)),
+            (_accumulate, (queues, statistics, dq, params, schedule, spec, tiling, SCALED)),
+            (load, (inputs, queues, params, schedule, spec, tiling, True)),
+            (load, (inputs, queues, params, schedule, spec, tiling, False)),
         ],
         [1, 1],
         [40, 40],

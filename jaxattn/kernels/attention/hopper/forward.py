@@ -19,19 +19,19 @@ from jaxattn.kernels.attention.hopper.matrices import (
     finish,
     finish_outer,
     pinned,
-    product_layout,
     row_numbers,
     start_inner,
     start_outer,
     store,
     zeros,
-)  # fmt: skip
+)
 from jaxattn.kernels.attention.hopper.query_major import Inputs, Queues, bias_of, load, make_queues
 from jaxattn.kernels.attention.portable.rows import head_start
-from jaxattn.kernels.attention.records import Scene, Schedule
+from jaxattn.kernels.attention.records import Params, Schedule
 from jaxattn.kernels.attention.scores import Block, dropped, hide, query_scales, scores
 from jaxattn.kernels.attention.softmax import advance, conclude, within_length
 from jaxattn.kernels.attention.tiles import Tile, Walk, block_start, locate
+from jaxattn.kernels.hopper import product_layout
 from jaxattn.kernels.pipeline import await_full, release, stages
 
 # Warpgroup g waits for its turn at named barrier 12 + g. Triton's own have lower numbers.
@@ -41,7 +41,9 @@ AWAIT_TURN = gl.constexpr(_GROUP + "add.u32 g, g, 12; bar.sync g, 256; }")
 PASS_TURN = gl.constexpr(_GROUP + "sub.u32 g, 13, g; bar.arrive g, 256; }")
 
 
-class Manner(NamedTuple):
+class Overlap(NamedTuple):
+    """How the softmax hides behind the MMAs. `HopperAttention` describes both."""
+
     take_turns: bool
     lazy_softmax: bool
 
@@ -67,68 +69,68 @@ class Progress(NamedTuple):
 
 @gluon.jit
 def _work(
-    dealt: gl.tuple, queues: Queues, done: gl.tensor, scene: Scene, schedule: Schedule, spec: gl.constexpr,
+    dealt: gl.tuple, queues: Queues, done: gl.tensor, params: Params, schedule: Schedule, spec: gl.constexpr,
     tiling: gl.constexpr,
 ) -> Work:  # fmt: skip
-    tile, walk = locate(dealt, scene, schedule, spec, tiling)
-    scales = [query_scales(row_numbers(tile.start, tiling.step), scene, tile, spec) for _ in queues.k_scales]
+    tile, walk = locate(dealt, params, schedule, spec, tiling)
+    scales = [query_scales(row_numbers(tile.start, tiling.step), params, tile, spec) for _ in queues.k_scales]
     return Work(tile, walk, stages(queues.own[0], done), scales)
 
 
 @gluon.jit
 def _masked(
-    s: gl.tensor, k_scales: gl.tuple, edge: gl.tensor, work: Work, scene: Scene, block: Block, tiling: gl.constexpr
+    s: gl.tensor, k_scales: gl.tuple, edge: gl.tensor, work: Work, params: Params, block: Block, tiling: gl.constexpr
 ) -> tuple:
     """The scores, and their gain. Given the keys' FP8 scales, it applies those, and puts the queries' in the gain."""
     gain = work.tile.gain
     if len(k_scales) > 0:
         by_key, gain = k_scales[0][None, :], work.q_scales[0][:, None] * gain
         if edge:  # A scale may be 0 or negative, so a mask must come after it.
-            s = hide(s * by_key * gain, scene, work.tile, block, tiling)
+            s = hide(s * by_key * gain, params, work.tile, block, tiling)
             by_key, gain = gl.full_like(by_key, 1), gl.full_like(gain, 1)
         s *= by_key
     elif edge:
-        s = hide(s, scene, work.tile, block, tiling)
+        s = hide(s, params, work.tile, block, tiling)
     return s, gain
 
 
 @gluon.jit
 def _round(
-    so_far: Progress, work: Work, step: gl.tensor, queues: Queues, n: gl.tensor, scene: Scene, spec: gl.constexpr,
-    tiling: gl.constexpr, manner: gl.constexpr, FIRST: gl.constexpr,
+    so_far: Progress, work: Work, step: gl.tensor, queues: Queues, n: gl.tensor, params: Params, spec: gl.constexpr,
+    tiling: gl.constexpr, overlap: gl.constexpr, FIRST: gl.constexpr,
 ) -> tuple:  # fmt: skip
     """Takes in block `n`. For a tile's `FIRST`, also returns the finished accumulator of the tile before."""
-    LAZY: gl.constexpr = manner.lazy_softmax and spec.folded and not FIRST
+    LAZY: gl.constexpr = overlap.lazy_softmax and spec.folded and not FIRST
     # Whether FP8 scales are applied among the exponentials, where they cost least.
-    LATE: gl.constexpr = LAZY and len(work.q_scales) > 0 and scene.softcap is None
+    LATE: gl.constexpr = LAZY and len(work.q_scales) > 0 and params.scores.softcap is None
     tile, walk = work.tile, work.walk
     # A program's very first round has no previous block: its p·v multiplies stale data, which goes unread.
     begun = n > 0 if FIRST else True
     await_full(queues.k_ring, n)
     k_scales = [x.load(gl.SliceLayout(0, product_layout(tiling.step))) for x in stages(queues.k_scales, n)]
-    if manner.take_turns:
+    if overlap.take_turns:
         gl.inline_asm(AWAIT_TURN)
     qk = start_inner(work.q, stages(queues.k, n))
     await_full(queues.v_ring, n - 1, begun)
     pv = start_outer(so_far.acc, so_far.p, stages(queues.v, n - 1))
-    if manner.take_turns:
+    if overlap.take_turns:
         gl.inline_asm(PASS_TURN)
 
     block = block_at(tile.head, row_numbers(tile.start, tiling.step), block_start(walk, step, tiling), tiling)
-    bias = bias_of(queues, n, scene, tile, block, tiling)
+    bias = bias_of(queues, n, params, tile, block, tiling)
     qk = gl.convert_layout(finish(len(pv), deps=[qk]), product_layout(tiling.step), assert_trivial=True)
     if len(k_scales) > 0 and not LATE:
         qk = qk * k_scales[0][None, :] * work.q_scales[0][:, None]
-    s, _slope = scores(qk, bias, scene, tile, block, spec)
+    s, _slope = scores(qk, bias, params, tile, block, spec)
     release(queues.k_ring, n)
-    s, gain = _masked(s, k_scales if LATE else [], step < walk.edges, work, scene, block, tiling)
+    s, gain = _masked(s, k_scales if LATE else [], step < walk.edges, work, params, block, tiling)
     if LAZY:
-        p, sums, peak, decay, moved = lazy_advance(s, gain, so_far.peak, queues.v, scene, tile, block, spec)
+        p, sums, peak, decay, moved = lazy_advance(s, gain, so_far.peak, queues.v, params, tile, block, spec)
     else:
         peak = gl.full_like(so_far.peak, float("-inf")) if FIRST else so_far.peak
         weights, peak, decay = advance(s, peak, tile, spec)
         sums, moved = thread_sums(weights), True
-        weights = dropped(weights, scene, tile, block, spec)
+        weights = dropped(weights, params, tile, block, spec)
 
     # Long since true. Its branch keeps ptxas from waiting for p·v ahead of the exponentials.
     await_full(queues.v_ring, n - 1, begun)
@@ -150,44 +152,44 @@ def _round(
 
 @gluon.jit
 def _write(
-    acc: gl.tuple, so_far: Progress, work: Work, results: gl.tuple, scene: Scene, spec: gl.constexpr,
+    acc: gl.tuple, so_far: Progress, work: Work, results: gl.tuple, params: Params, spec: gl.constexpr,
     tiling: gl.constexpr,
 ) -> None:  # fmt: skip
     out, lse = results
     tile, rows = work.tile, row_numbers(work.tile.start, tiling.step)
     total = gl.convert_layout(gl.sum(so_far.sums, 1), rows.type.layout)
-    factor = conclude(so_far.peak, total, rows, lse, scene, tile, work.walk, spec)
+    factor = conclude(so_far.peak, total, rows, lse, params, tile, work.walk.slot, spec)
     acc = [part * as_rows(factor, part)[:, None] for part in acc]
-    acc = [within_length(part, as_rows(rows, part), tile.own_length, scene) for part in acc]
-    head = head_start(out, work.walk.slot, scene.q_size, tile.head, spec.q_heads, spec.value_dim)
-    store(acc, head, tile.start, scene.q_size, spec.q_heads, spec.value_dim)
+    acc = [within_length(part, as_rows(rows, part), tile.own_length, params) for part in acc]
+    head = head_start(out, work.walk.slot, params.q_size, tile.head, spec.q_heads, spec.value_dim)
+    store(acc, head, tile.start, params.q_size, spec.q_heads, spec.value_dim)
 
 
 @gluon.jit
 def _attend(
-    queues: Queues, results: gl.tuple, scene: Scene, schedule: Schedule, spec: gl.constexpr, tiling: gl.constexpr,
-    manner: gl.constexpr,
+    queues: Queues, results: gl.tuple, params: Params, schedule: Schedule, spec: gl.constexpr, tiling: gl.constexpr,
+    overlap: gl.constexpr,
 ) -> None:  # fmt: skip
     dealt, done, n = follow(queues.feed, 0), 0, 0
-    work = _work(dealt, queues, done, scene, schedule, spec, tiling)
+    work = _work(dealt, queues, done, params, schedule, spec, tiling)
     nothing = gl.zeros([tiling.own, tiling.step], gl.float32, product_layout(tiling.step))
     # Known zeros would be carried round the loop as single halves, and repacking those serialises the MMAs.
     p = pinned(as_operand(nothing, queues.v))
     peak = gl.zeros([tiling.own], gl.float32, gl.SliceLayout(1, nothing.type.layout))
     so_far = Progress(zeros(queues.v), p, peak, thread_sums(nothing))
-    if manner.take_turns:
+    if overlap.take_turns:
         gl.inline_asm(FIRST_TURN)
 
     while dealt[0] >= 0:
         last_work, last = work, so_far
-        work = _work(dealt, queues, done, scene, schedule, spec, tiling)
+        work = _work(dealt, queues, done, params, schedule, spec, tiling)
         await_full(queues.own_ring, done)
-        so_far, finished = _round(last, work, work.walk.first, queues, n, scene, spec, tiling, manner, True)
+        so_far, finished = _round(last, work, work.walk.first, queues, n, params, spec, tiling, overlap, True)
         if n > 0:
-            _write(finished, last, last_work, results, scene, spec, tiling)
+            _write(finished, last, last_work, results, params, spec, tiling)
         n += 1
         for step in range(work.walk.first + 1, work.walk.stop):
-            so_far = _round(so_far, work, step, queues, n, scene, spec, tiling, manner, False)
+            so_far = _round(so_far, work, step, queues, n, params, spec, tiling, overlap, False)
             n += 1
         release(queues.own_ring, done)
         done += 1
@@ -195,20 +197,20 @@ def _attend(
 
     await_full(queues.v_ring, n - 1)
     acc = finish_outer(start_outer(so_far.acc, so_far.p, stages(queues.v, n - 1)), so_far.p, 0)
-    _write(acc, so_far, work, results, scene, spec, tiling)
+    _write(acc, so_far, work, results, params, spec, tiling)
 
 
 @gluon.jit
 def attention_forward_sm90(
-    inputs: Inputs, scene: Scene, schedule: Schedule, out: gl.tensor, lse: gl.tensor, counter: gl.tensor,
-    spec: gl.constexpr, tiling: gl.constexpr, depths: gl.constexpr, manner: gl.constexpr,
+    inputs: Inputs, params: Params, schedule: Schedule, out: gl.tensor, lse: gl.tuple, counter: gl.tensor,
+    spec: gl.constexpr, tiling: gl.constexpr, depths: gl.constexpr, overlap: gl.constexpr,
 ) -> None:  # fmt: skip
     queues = make_queues(inputs, counter, depths)
     gl.warp_specialize(
         [
-            (_attend, (queues, (out, lse), scene, schedule, spec, tiling, manner)),
-            (load, (inputs, queues, scene, schedule, spec, tiling, True)),
-            (load, (inputs, queues, scene, schedule, spec, tiling, False)),
+            (_attend, (queues, (out, lse), params, schedule, spec, tiling, overlap)),
+            (load, (inputs, queues, params, schedule, spec, tiling, True)),
+            (load, (inputs, queues, params, schedule, spec, tiling, False)),
         ],
         [1, 1],
         [24, 24],

@@ -21,16 +21,16 @@ from jaxattn.kernels.attention.decode.plan import (
     place_of,
     query_starts,
     share_of,
-    stretch_of,
+    span_of,
     unpack,
 )
-from jaxattn.kernels.attention.decode.records import Caches, Plan, Results, Share, Stretch
+from jaxattn.kernels.attention.decode.records import Caches, Plan, Results, Share, Span
 from jaxattn.kernels.attention.decode.results import (
+    conclude_span,
     left_open,
-    normalise,
     part_start,
     scaled,
-    store_lse,
+    store_span_lse,
     store_unfinished,
 )
 from jaxattn.kernels.attention.hopper.matrices import (
@@ -39,17 +39,16 @@ from jaxattn.kernels.attention.hopper.matrices import (
     as_rows,
     finish,
     finish_outer,
-    product_layout,
     row_numbers,
-    shared_layout,
     start_inner,
     start_outer,
     storable,
     zeros,
 )
-from jaxattn.kernels.attention.records import Operand, Scene
+from jaxattn.kernels.attention.records import Params, Tensor
 from jaxattn.kernels.attention.scores import hide, scores
 from jaxattn.kernels.attention.softmax import advance
+from jaxattn.kernels.hopper import product_layout, shared_layout
 from jaxattn.kernels.pipeline import (
     WARPGROUP,
     Ring,
@@ -73,7 +72,7 @@ class Queues(NamedTuple):
     k_ring: Ring
     weights: gl.shared_memory_descriptor
     factors: gl.shared_memory_descriptor
-    """What the helper must multiply its rows by: before each block, and once more after a stretch's last."""
+    """What the helper must multiply its rows by: before each block, and once more after a span's last."""
     relay: Ring
 
 
@@ -89,20 +88,20 @@ def _gather(starts: gl.tensor, live: gl.tensor, buffers: gl.tuple, ring: Ring, n
 
 @gluon.jit
 def _load(
-    q: Operand, caches: Caches, queues: Queues, share: Share, scene: Scene, plan: Plan, spec: gl.constexpr,
+    q: Tensor, caches: Caches, queues: Queues, share: Share, params: Params, plan: Plan, spec: gl.constexpr,
     tiling: gl.constexpr, packing: gl.constexpr,
 ) -> None:  # fmt: skip
     LAYOUT: gl.constexpr = gl.SliceLayout(1, gl.BlockedLayout([1, 8], [4, 8], [WARPGROUP, 1], [1, 0]))
     n, columns = 0, gl.arange(0, tiling.step, LAYOUT)
     for index in range(share.first_tile, share.stop_tile):
-        stretch = stretch_of(index, share, plan, tiling)
-        rows = unpack(gl.arange(0, ROWS, LAYOUT), share.lane, stretch.run, spec, packing)
-        starts = query_starts(q, rows, stretch, scene, spec)
+        span = span_of(index, share, plan, tiling)
+        rows = unpack(gl.arange(0, ROWS, LAYOUT), share.lane, span.run, spec, packing)
+        starts = query_starts(q, rows, span, params, spec)
         _gather(starts, rows.asking, queues.q, queues.q_ring, index - share.first_tile)
-        pages = pages_of(caches, stretch.example, stretch.run)
-        k = at_head(caches.k, stretch.example, share.kv_head, caches.size, spec.kv_heads, packing.keys)
-        for number in range(stretch.first_block, stretch.stop_block):
-            slots, live = look_up(number * tiling.step, columns, pages, caches, stretch.run, packing.page_size)
+        pages = pages_of(caches, span.example, span.run)
+        k = at_head(caches.k, span.example, share.kv_head, caches.size, spec.kv_heads, packing.keys)
+        for number in range(span.first_block, span.stop_block):
+            slots, live = look_up(number * tiling.step, columns, pages, caches, span.run, packing.page_size)
             _gather(
                 k.rows + slots.to(gl.int64)[:, None] * (spec.kv_heads * spec.head_dim), live, queues.k, queues.k_ring, n
             )
@@ -113,40 +112,40 @@ def _load(
 
 @gluon.jit
 def _write(
-    acc: gl.tensor, factor: gl.tensor, HALF: gl.constexpr, stretch: Stretch, share: Share, results: Results,
-    scene: Scene, spec: gl.constexpr, packing: gl.constexpr,
+    acc: gl.tensor, factor: gl.tensor, HALF: gl.constexpr, span: Span, share: Share, results: Results,
+    params: Params, spec: gl.constexpr, packing: gl.constexpr,
 ) -> None:  # fmt: skip
     out = scaled(acc, as_rows(factor, acc))
-    if stretch.whole:
+    if span.whole:
         x, numbers, columns = storable(out, results.out)
-        rows = unpack(numbers, share.lane, stretch.run, spec, packing)
-        starts = results.out + place_of(rows, stretch.example, stretch.run, scene.q_size, spec) * spec.value_dim
+        rows = unpack(numbers, share.lane, span.run, spec, packing)
+        starts = results.out + place_of(rows, span.example, span.run, params.q_size, spec) * spec.value_dim
         gl.store(starts[:, None] + (columns + HALF * x.shape[1])[None, :], x, rows.real[:, None])
     elif results.parts is not None:
-        _write_part(out, HALF, stretch, share, results.parts.out, spec, packing)
+        _write_part(out, HALF, span, share, results.parts.out, spec, packing)
 
 
 @gluon.jit
 def _write_part(
-    out: gl.tensor, HALF: gl.constexpr, stretch: Stretch, share: Share, parts: gl.tensor, spec: gl.constexpr,
+    out: gl.tensor, HALF: gl.constexpr, span: Span, share: Share, parts: gl.tensor, spec: gl.constexpr,
     packing: gl.constexpr,
 ) -> None:  # fmt: skip
     x, numbers, columns = storable(out, parts)
-    starts = parts + (part_start(share.number, stretch.opens, share.lane, packing) + numbers) * spec.value_dim
-    real = unpack(numbers, share.lane, stretch.run, spec, packing).real
+    starts = parts + (part_start(share.number, span.opens, share.lane, packing) + numbers) * spec.value_dim
+    real = unpack(numbers, share.lane, span.run, spec, packing).real
     gl.store(starts[:, None] + (columns + HALF * x.shape[1])[None, :], x, real[:, None])
 
 
 @gluon.jit
 def _lead(
-    caches: Caches, queues: Queues, share: Share, results: Results, scene: Scene, plan: Plan, spec: gl.constexpr,
+    caches: Caches, queues: Queues, share: Share, results: Results, params: Params, plan: Plan, spec: gl.constexpr,
     tiling: gl.constexpr, packing: gl.constexpr,
 ) -> None:  # fmt: skip
     columns = gl.arange(0, tiling.step, gl.SliceLayout(0, product_layout(tiling.step)))
     n, unfinished = 0, -1
     for index in range(share.first_tile, share.stop_tile):
-        done, stretch = index - share.first_tile, stretch_of(index, share, plan, tiling)
-        tile, run = as_tile(stretch, share, scene), stretch.run
+        done, span = index - share.first_tile, span_of(index, share, plan, tiling)
+        tile, run = as_tile(span, share, params), span.run
         rows, pages = (
             unpack(row_numbers(0, tiling.step), share.lane, run, spec, packing),
             pages_of(caches, tile.example, run),
@@ -155,19 +154,19 @@ def _lead(
         peak = gl.full([ROWS], float("-inf"), gl.float32, rows.numbers.type.layout)
         weight = gl.full_like(peak, 0)
         await_full(queues.q_ring, done)
-        for number in range(stretch.first_block, stretch.stop_block):
+        for number in range(span.first_block, span.stop_block):
             start = number * tiling.step
             await_full(queues.k_ring, n)
             fence_async_shared()
             started = start_inner(resident(queues.q, 0, n), stages(queues.k, n))
             _slots, live = look_up(start, columns, pages, caches, run, packing.page_size)
             qk = finish(0, deps=[started])
-            if number == stretch.stop_block - 1:
+            if number == span.stop_block - 1:
                 release(queues.q_ring, done)
             block = block_at(start, columns, rows, run)
-            s, _slope = scores(qk, None, scene, tile, block, spec)
-            if at_edge(start, run, scene, tiling):
-                s = hide(s, scene, tile, block, tiling)
+            s, _slope = scores(qk, None, params, tile, block, spec)
+            if at_edge(start, run, params, tiling):
+                s = hide(s, params, tile, block, tiling)
             weights, peak, decay = advance(gl.where(live[None, :], s, float("-inf")), peak, tile, spec)
 
             await_free(queues.relay, n + done)
@@ -183,27 +182,27 @@ def _lead(
             release(queues.k_ring, n)
             n += 1
 
-        lse, factor = normalise(peak, weight, rows, stretch, scene, spec)
+        lse, factor = conclude_span(peak, weight, rows, span, caches, params, spec, packing)
         await_free(queues.relay, n + done)
         queues.factors.store(factor)
         publish(queues.relay, n + done)
-        _write(acc, factor, 0, stretch, share, results, scene, spec, packing)
-        store_lse(lse, rows, stretch, share, results, scene, spec, packing)
-        unfinished = left_open(index, stretch, unfinished)
+        _write(acc, factor, 0, span, share, results, params, spec, packing)
+        store_span_lse(lse, rows, span, share, results, params, spec, packing)
+        unfinished = left_open(index, span, unfinished)
     store_unfinished(unfinished, share, results)
 
 
 @gluon.jit
 def _help(
-    queues: Queues, share: Share, results: Results, scene: Scene, plan: Plan, spec: gl.constexpr, tiling: gl.constexpr,
-    packing: gl.constexpr,
+    queues: Queues, share: Share, results: Results, params: Params, plan: Plan, spec: gl.constexpr,
+    tiling: gl.constexpr, packing: gl.constexpr,
 ) -> None:  # fmt: skip
     LAYOUT: gl.constexpr = gl.SliceLayout(1, product_layout(queues.k[1].shape[2]))
     n = 0
     for index in range(share.first_tile, share.stop_tile):
-        done, stretch = index - share.first_tile, stretch_of(index, share, plan, tiling)
+        done, span = index - share.first_tile, span_of(index, share, plan, tiling)
         acc = zeros(queues.k[1:2])[0]
-        for _ in range(stretch.first_block, stretch.stop_block):
+        for _ in range(span.first_block, span.stop_block):
             await_full(queues.relay, n + done)  # So the rows have come too.
             acc *= queues.factors.load(LAYOUT)[:, None]
             acc = finish(0, deps=[warpgroup_mma(queues.weights, stage(queues.k[1], n), acc, is_async=True)])
@@ -213,7 +212,7 @@ def _help(
         await_full(queues.relay, n + done)
         factor = queues.factors.load(LAYOUT)
         release(queues.relay, n + done)
-        _write(acc, factor, 1, stretch, share, results, scene, spec, packing)
+        _write(acc, factor, 1, span, share, results, params, spec, packing)
 
 
 @gluon.jit
@@ -230,7 +229,7 @@ def _allocate(dtype: gl.constexpr, COUNT: gl.constexpr, HEIGHT: gl.constexpr, sp
 
 @gluon.jit
 def attention_latent_sm90(
-    q: Operand, caches: Caches, scene: Scene, plan: Plan, results: Results, spec: gl.constexpr, tiling: gl.constexpr,
+    q: Tensor, caches: Caches, params: Params, plan: Plan, results: Results, spec: gl.constexpr, tiling: gl.constexpr,
     packing: gl.constexpr, STAGES: gl.constexpr,
 ) -> None:  # fmt: skip
     DTYPE: gl.constexpr = q.data.dtype.element_ty
@@ -248,9 +247,9 @@ def attention_latent_sm90(
     share = share_of(gl.program_id(0), searched, plan, spec, packing)
     gl.warp_specialize(
         [
-            (_lead, (caches, queues, share, results, scene, plan, spec, tiling, packing)),
-            (_help, (queues, share, results, scene, plan, spec, tiling, packing)),
-            (_load, (q, caches, queues, share, scene, plan, spec, tiling, packing)),
+            (_lead, (caches, queues, share, results, params, plan, spec, tiling, packing)),
+            (_help, (queues, share, results, params, plan, spec, tiling, packing)),
+            (_load, (q, caches, queues, share, params, plan, spec, tiling, packing)),
         ],
         [WARPGROUP, WARPGROUP],
         [184, 80],

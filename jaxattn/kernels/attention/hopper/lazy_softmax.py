@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from jaxattn.kernels.attention.hopper.matrices import as_operand, as_rows, pinned
-from jaxattn.kernels.attention.records import Scene
+from jaxattn.kernels.attention.records import Params
 from jaxattn.kernels.attention.scores import Block, dropped
 from jaxattn.kernels.attention.softmax import finite
 from jaxattn.kernels.attention.tiles import Tile
@@ -42,26 +42,28 @@ def _outgrown(sums: gl.tensor, peak: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _weigh(exponents: gl.tensor, values: gl.tuple, scene: Scene, tile: Tile, block: Block, spec: gl.constexpr) -> tuple:
+def _weigh(
+    exponents: gl.tensor, values: gl.tuple, params: Params, tile: Tile, block: Block, spec: gl.constexpr
+) -> tuple:
     """Rounded at once, since the registers cannot hold the exponents and the weights too in fp32."""
     weights = gl.exp2(exponents)
-    return pinned(as_operand(dropped(weights, scene, tile, block, spec), values)), thread_sums(weights)
+    return pinned(as_operand(dropped(weights, params, tile, block, spec), values)), thread_sums(weights)
 
 
 @gluon.jit
 def lazy_advance(
-    s: gl.tensor, gain: gl.tensor, peak: gl.tensor, values: gl.tuple, scene: Scene, tile: Tile, block: Block,
+    s: gl.tensor, gain: gl.tensor, peak: gl.tensor, values: gl.tuple, params: Params, tile: Tile, block: Block,
     spec: gl.constexpr,
 ) -> tuple:  # fmt: skip
     """The weights for `values`, their `thread_sums`, the new peaks, the decay, and whether that must be applied."""
     shift = finite(peak)
     exponents = s * gain - shift[:, None]
-    p, sums = _weigh(exponents, values, scene, tile, block, spec)
+    p, sums = _weigh(exponents, values, params, tile, block, spec)
     moved, decay = _outgrown(sums, peak), shift
     if moved:
         # Only rows that need it move, so that no row's rounding depends on its neighbours.
-        needy = (as_rows(gl.max(sums, 1), s) >= LARGEST_SUM) | (peak == float("-inf"))
-        top = gl.where(needy, gl.max(exponents, 1) + shift, peak)
-        p, sums = _weigh(exponents - (finite(top) - shift)[:, None], values, scene, tile, block, spec)
+        rescaled = (as_rows(gl.max(sums, 1), s) >= LARGEST_SUM) | (peak == float("-inf"))
+        top = gl.where(rescaled, gl.max(exponents, 1) + shift, peak)
+        p, sums = _weigh(exponents - (finite(top) - shift)[:, None], values, params, tile, block, spec)
         peak, decay = top, gl.exp2(peak - finite(top))
     return p, sums, peak, decay, moved

@@ -10,9 +10,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
-from jaxattn.kernels.attention.records import Operand, Scene
+from jaxattn.kernels.attention.records import Params, Tensor
 from jaxattn.kernels.attention.scores import Block, block_of
-from jaxattn.kernels.attention.tiles import of_example
+from jaxattn.kernels.batch import of_example
+from jaxattn.kernels.hopper import product_layout, shared_layout
 
 ROWS = gl.constexpr(64)
 """Of a warpgroup's share of a product."""
@@ -22,19 +23,8 @@ RAGGED_ROWS = gl.constexpr(2**30)
 
 
 @gluon.jit
-def product_layout(COLUMNS: gl.constexpr, BITS: gl.constexpr = 16) -> gl.constexpr:
-    """Each of the role's warps holds 16 rows. The operands' `BITS` change only the layout's name."""
-    return gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, COLUMNS, 256 // BITS])
-
-
-@gluon.jit
 def _blank(COLUMNS: gl.constexpr, BITS: gl.constexpr = 16) -> gl.tensor:
     return gl.zeros([16 * gl.num_warps(), COLUMNS], gl.float32, product_layout(COLUMNS, BITS))
-
-
-@gluon.constexpr_function
-def shared_layout(columns: int, rank: int = 2, bits: int = 16) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(min(128, columns * bits // 8), bits, rank=rank)
 
 
 @gluon.constexpr_function
@@ -54,20 +44,20 @@ def _allocate_part(descriptor: tma.tensor_descriptor, STAGES: gl.constexpr) -> g
 
 
 @gluon.jit
-def allocate(operand: Operand, STAGES: gl.constexpr) -> list:
+def allocate(operand: Tensor, STAGES: gl.constexpr) -> list:
     """Buffers `[STAGES, rows, columns]` for each part."""
     return [_allocate_part(descriptor, STAGES) for descriptor in operand.data]
 
 
 @gluon.constexpr_function
-def size_of(*operands: Operand) -> int:
+def size_of(*operands: Tensor) -> int:
     """The bytes in one block of each."""
     return sum(descriptor.block_type.nbytes for operand in operands for descriptor in operand[0])
 
 
 @gluon.jit
 def copy(
-    operand: Operand, parts: gl.tuple, barrier: gl.shared_memory_descriptor, example: gl.tensor, head: gl.tensor,
+    operand: Tensor, parts: gl.tuple, barrier: gl.shared_memory_descriptor, example: gl.tensor, head: gl.tensor,
     start: gl.tensor, length: gl.tensor, size: gl.tensor,
 ) -> None:  # fmt: skip
     """Starts to copy one block into `parts`.
@@ -87,12 +77,17 @@ def copy(
 
 @gluon.jit
 def copy_bias(
-    bias: Operand, buffers: gl.tuple, barrier: gl.shared_memory_descriptor, scene: Scene, example: gl.tensor,
+    bias: Tensor, buffers: gl.tuple, barrier: gl.shared_memory_descriptor, params: Params, example: gl.tensor,
     head: gl.tensor, query: gl.tensor, key: gl.tensor,
 ) -> None:  # fmt: skip
     """`bias` is an operand of one part, or of none if the kernel reads the bias from global memory or has none."""
     if len(buffers) > 0:
-        place = (of_example(bias.examples, example, example), head if scene.bias.heads is not None else 0, query, key)
+        place = (
+            of_example(bias.examples, example, example),
+            head if params.scores.bias.heads is not None else 0,
+            query,
+            key,
+        )
         tma.async_load(bias.data[0], place, barrier, buffers[0])
 
 

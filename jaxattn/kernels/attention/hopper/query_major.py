@@ -12,10 +12,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from jaxattn.kernels.attention.hopper.feed import Feed, announce, draw, follow, make_feed
-from jaxattn.kernels.attention.hopper.matrices import allocate, copy, copy_bias, product_layout, size_of
-from jaxattn.kernels.attention.records import Operand, Scene, Schedule
+from jaxattn.kernels.attention.hopper.matrices import allocate, copy, copy_bias, size_of
+from jaxattn.kernels.attention.records import Params, Schedule, Tensor
 from jaxattn.kernels.attention.scores import Block, load_bias
 from jaxattn.kernels.attention.tiles import Tile, block_start, deal, locate
+from jaxattn.kernels.hopper import product_layout
 from jaxattn.kernels.pipeline import Ring, make_ring, reserve, stage, stages
 
 
@@ -30,10 +31,10 @@ class Depths(NamedTuple):
 class Inputs(NamedTuple):
     own: Sequence
     """The operands that have the queries' rows."""
-    k: Operand
-    v: Operand
-    bias: Operand
-    k_scales: Operand
+    k: Tensor
+    v: Tensor
+    bias: Tensor
+    k_scales: Tensor
     """Over `[examples * kv_heads, padded kv_size]` if q·k is taken in FP8. Otherwise it has no descriptor."""
 
 
@@ -68,26 +69,26 @@ def make_queues(inputs: Inputs, counter: gl.tensor, depths: gl.constexpr) -> Que
 
 @gluon.jit
 def load(
-    inputs: Inputs, queues: Queues, scene: Scene, schedule: Schedule, spec: gl.constexpr, tiling: gl.constexpr,
+    inputs: Inputs, queues: Queues, params: Params, schedule: Schedule, spec: gl.constexpr, tiling: gl.constexpr,
     KEYS: gl.constexpr,
 ) -> None:  # fmt: skip
     """Loads the values; or, if `KEYS`, everything else."""
     dealt, done, n = deal(gl.program_id(0), schedule) if KEYS else follow(queues.feed, 0), 0, 0
     while dealt[0] >= 0:
-        tile, walk = locate(dealt, scene, schedule, spec, tiling)
+        tile, walk = locate(dealt, params, schedule, spec, tiling)
         kv_head = tile.head // (spec.q_heads // spec.kv_heads)
         if KEYS:
             barrier = reserve(queues.own_ring, done, size_of(*inputs.own))
-            own_place = (tile.example, tile.head, tile.start, tile.own_length, scene.q_size)
+            own_place = (tile.example, tile.head, tile.start, tile.own_length, params.q_size)
             for i in gl.static_range(len(inputs.own)):
                 copy(inputs.own[i], stages(queues.own[i], done), barrier, *own_place)
         for step in range(walk.first, walk.stop):
             start = block_start(walk, step, tiling)
-            place = (tile.example, kv_head, start, tile.other_length, scene.kv_size)
+            place = (tile.example, kv_head, start, tile.other_length, params.kv_size)
             if KEYS:
                 full = reserve(queues.k_ring, n, size_of(inputs.k, inputs.bias, inputs.k_scales))
                 copy(inputs.k, stages(queues.k, n), full, *place)
-                copy_bias(inputs.bias, stages(queues.bias, n), full, scene, tile.example, tile.head, tile.start, start)
+                copy_bias(inputs.bias, stages(queues.bias, n), full, params, tile.example, tile.head, tile.start, start)
                 if len(queues.k_scales) > 0:
                     row = tile.example * spec.kv_heads + kv_head
                     tma.async_load(inputs.k_scales.data[0], [row, start], full, stage(queues.k_scales[0], n))
@@ -105,9 +106,9 @@ def load(
 
 
 @gluon.jit
-def bias_of(queues: Queues, n: gl.tensor, scene: Scene, tile: Tile, block: Block, tiling: gl.constexpr) -> gl.tensor:
+def bias_of(queues: Queues, n: gl.tensor, params: Params, tile: Tile, block: Block, tiling: gl.constexpr) -> gl.tensor:
     if len(queues.bias) > 0:
         bias = stage(queues.bias[0], n).load(product_layout(tiling.step))
     else:
-        bias = load_bias(scene, tile, block)
+        bias = load_bias(params, tile, block)
     return bias

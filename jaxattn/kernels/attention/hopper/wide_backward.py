@@ -19,7 +19,7 @@ from jaxattn.kernels.attention.hopper.key_major import (
     store_dk,
     store_dv,
     turns,
-)  # fmt: skip
+)
 from jaxattn.kernels.attention.hopper.matrices import (
     as_operand,
     block_at,
@@ -28,8 +28,8 @@ from jaxattn.kernels.attention.hopper.matrices import (
     start_inner,
     start_outer,
     zeros,
-)  # fmt: skip
-from jaxattn.kernels.attention.records import Scene, Schedule
+)
+from jaxattn.kernels.attention.records import Params, Schedule
 from jaxattn.kernels.attention.scores import dropped
 from jaxattn.kernels.attention.softmax import score_gradient
 from jaxattn.kernels.attention.tiles import locate
@@ -44,19 +44,19 @@ from jaxattn.kernels.pipeline import (
     resident,
     stage,
     stages,
-)  # fmt: skip
+)
 
 
 @gluon.jit
 def _accumulate(
-    queues: Queues, handed: gl.shared_memory_descriptor, ring: Ring, out: gl.tensor, scene: Scene, schedule: Schedule,
+    queues: Queues, handed: gl.shared_memory_descriptor, ring: Ring, out: gl.tensor, params: Params, schedule: Schedule,
     spec: gl.constexpr, tiling: gl.constexpr, VALUES: gl.constexpr,
 ) -> None:  # fmt: skip
     """Into `out`: dV if `VALUES`, else dK."""
     own, inner, outer = (queues.k, queues.q, queues.d_out) if VALUES else (queues.v, queues.d_out, queues.q)
     dealt, done, n = follow(queues.feed, 0), 0, 0
     while dealt[0] >= 0:
-        tile, walk = locate(dealt, scene, schedule, spec, tiling)
+        tile, walk = locate(dealt, params, schedule, spec, tiling)
         rows = row_numbers(tile.start, tiling.step)
         acc = zeros(outer)
         first, stop = turns(walk, tiling)
@@ -68,17 +68,17 @@ def _accumulate(
             block = block_at(head, rows, start, tiling)
             if VALUES:
                 qk = warpgroup_mma_wait(0, deps=[started])
-                p, slope = block_weights(qk, queues, n, edge, scene, tile, block, spec, tiling, 0, 0)
+                p, slope = block_weights(qk, queues, n, edge, params, tile, block, spec, tiling, 0, 0)
                 await_free(ring, n)
                 stage(handed, n).store(p * slope)
                 publish(ring, n)
-                left = as_operand(dropped(p, scene, tile, block, spec), outer)
+                left = as_operand(dropped(p, params, tile, block, spec), outer)
             else:
-                delta = per_query(queues.delta, n, 0)
+                delta = per_query(queues.statistics[0], n, 0)
                 dp = warpgroup_mma_wait(0, deps=[started])
                 await_full(ring, n)
                 p = stage(handed, n).load(dp.type.layout)
-                left = as_operand(score_gradient(p, dp, delta, scene, tile, block, spec), outer)
+                left = as_operand(score_gradient(p, dp, delta, params, tile, block, spec), outer)
             started_outer = start_outer(acc, left, stages(outer, n))
             if not VALUES:
                 release(ring, n)
@@ -87,27 +87,27 @@ def _accumulate(
             n += 1
         release(queues.own_ring, done)
         if VALUES:
-            store_dv(acc, out, tile.start, scene, tile, walk, spec, tiling)
+            store_dv(acc, out, tile.start, params, tile, walk, spec, tiling)
         else:
-            store_dk(acc, out, tile.start, scene, tile, walk, spec, tiling)
+            store_dk(acc, out, tile.start, params, tile, walk, spec, tiling)
         done += 1
         dealt = follow(queues.feed, done)
 
 
 @gluon.jit
 def attention_dkdv_wide_sm90(
-    inputs: Inputs, scene: Scene, schedule: Schedule, dk: gl.tensor, dv: gl.tensor, counter: gl.tensor,
+    inputs: Inputs, params: Params, schedule: Schedule, dk: gl.tensor, dv: gl.tensor, counter: gl.tensor,
     spec: gl.constexpr, tiling: gl.constexpr, plan: gl.constexpr,
 ) -> None:  # fmt: skip
-    queues = make_queues(inputs, counter, tiling, plan.own_stages, plan.stages)
+    queues = make_queues(inputs, counter, spec, tiling, plan.own_stages, plan.stages)
     layout: gl.constexpr = gl.SwizzledSharedLayout(8, 1, 4, [1, 0])
     handed = gl.allocate_shared_memory(gl.float32, [2, tiling.own, tiling.step], layout)
     ring = make_ring(2, WARPGROUP, WARPGROUP)
     gl.warp_specialize(
         [
-            (_accumulate, (queues, handed, ring, dv, scene, schedule, spec, tiling, True)),
-            (_accumulate, (queues, handed, ring, dk, scene, schedule, spec, tiling, False)),
-            (load, (inputs, queues, scene, schedule, spec, tiling)),
+            (_accumulate, (queues, handed, ring, dv, params, schedule, spec, tiling, True)),
+            (_accumulate, (queues, handed, ring, dk, params, schedule, spec, tiling, False)),
+            (load, (inputs, queues, params, schedule, spec, tiling)),
         ],
         [4, 1],
         [232, 40],

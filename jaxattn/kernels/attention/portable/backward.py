@@ -5,41 +5,41 @@ import triton.language as tl
 
 from jaxattn.kernels.attention.portable.order import at_edge, first_place, next_start, partner, turns
 from jaxattn.kernels.attention.portable.products import add_product, row_products
-from jaxattn.kernels.attention.portable.rows import head_start, load_rows, operand_start, padded, store_rows
+from jaxattn.kernels.attention.portable.rows import head_start, load_rows, padded, store_rows, tensor_start
 from jaxattn.kernels.attention.portable.statistics import Statistics, load_statistics
-from jaxattn.kernels.attention.records import Operand, Scene, Schedule
+from jaxattn.kernels.attention.records import Params, Schedule, Tensor
 from jaxattn.kernels.attention.scores import block_of, dropout_gain, dropped, hide, load_bias, scores
-from jaxattn.kernels.attention.softmax import score_gradient, weights, within_length
+from jaxattn.kernels.attention.softmax import rebuilt_weights, score_gradient, within_length
 from jaxattn.kernels.attention.tiles import block_start, locate, steps
 
 
 @triton.jit
 def attention_dq(
-    q: Operand, k: Operand, v: Operand, d_out: Operand, statistics: Statistics, scene: Scene, schedule: Schedule,
+    q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, statistics: Statistics, params: Params, schedule: Schedule,
     dq: tl.tensor, spec: tl.constexpr, tiling: tl.constexpr, SCALED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Unless `SCALED`, dQ lacks its factor of `scale`."""
     place = first_place(schedule, tiling)
     for _ in tl.range(turns(place, schedule, tiling), disable_licm=True):
-        _dq(place, q, k, v, d_out, statistics, scene, schedule, dq, spec, tiling, SCALED)
+        _dq(place, q, k, v, d_out, statistics, params, schedule, dq, spec, tiling, SCALED)
         place = partner(place, schedule)
 
 
 @triton.jit
 def _dq(
-    place: tl.tuple, q: Operand, k: Operand, v: Operand, d_out: Operand, statistics: Statistics, scene: Scene,
+    place: tl.tuple, q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, statistics: Statistics, params: Params,
     schedule: Schedule, dq: tl.tensor, spec: tl.constexpr, tiling: tl.constexpr, SCALED: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile, walk = locate(place, scene, schedule, spec, tiling)
+    tile, walk = locate(place, params, schedule, spec, tiling)
     kv_head = tile.head // (spec.q_heads // spec.kv_heads)
-    q_start = operand_start(q, tile.example, scene.q_size, tile.head, spec.q_heads, spec.head_dim)
-    k_start = operand_start(k, tile.example, scene.kv_size, kv_head, spec.kv_heads, spec.head_dim)
-    v_start = operand_start(v, tile.example, scene.kv_size, kv_head, spec.kv_heads, spec.value_dim)
-    do_start = operand_start(d_out, tile.example, scene.q_size, tile.head, spec.q_heads, spec.value_dim)
+    q_start = tensor_start(q, tile.example, params.q_size, tile.head, spec.q_heads, spec.head_dim)
+    k_start = tensor_start(k, tile.example, params.kv_size, kv_head, spec.kv_heads, spec.head_dim)
+    v_start = tensor_start(v, tile.example, params.kv_size, kv_head, spec.kv_heads, spec.value_dim)
+    do_start = tensor_start(d_out, tile.example, params.q_size, tile.head, spec.q_heads, spec.value_dim)
     queries = load_rows(q_start, tile.start, tile.own_length, tiling.own, spec.q_heads, spec.head_dim)
     d_outs = load_rows(do_start, tile.start, tile.own_length, tiling.own, spec.q_heads, spec.value_dim)
     rows = tile.start + tl.arange(0, tiling.own)
-    shift, delta = load_statistics(statistics, tile.example, tile.head, rows, spec)
+    shifts, delta = load_statistics(statistics, tile.example, tile.head, rows, spec)
 
     acc = tl.zeros([tiling.own, padded(spec.head_dim)], tl.float32)
     for phase in tl.static_range(2):
@@ -52,23 +52,23 @@ def _dq(
             values = load_rows(v_start, start, length, tiling.step, spec.kv_heads, spec.value_dim)
             qk = row_products(queries, keys, spec)
             dp = row_products(d_outs, values, spec)
-            s, slope = scores(qk, load_bias(scene, tile, block), scene, tile, block, spec)
+            s, slope = scores(qk, load_bias(params, tile, block), params, tile, block, spec)
             if at_edge(phase, tiling):
-                s = hide(s, scene, tile, block, tiling)
-            p = weights(s, shift[:, None], tile, spec) * slope
-            ds = score_gradient(p, dp, delta[:, None], scene, tile, block, spec)
+                s = hide(s, params, tile, block, tiling)
+            p = rebuilt_weights(s, [x[:, None] for x in shifts], tile, spec) * slope
+            ds = score_gradient(p, dp, delta[:, None], params, tile, block, spec)
             acc = add_product(acc, ds, keys, spec)
 
     if SCALED:
         acc *= tile.scale
-    dq = head_start(dq, walk.slot, scene.q_size, tile.head, spec.q_heads, spec.head_dim)
-    acc = within_length(acc, rows, tile.own_length, scene)
-    store_rows(acc, dq, tile.start, scene.q_size, spec.q_heads, spec.head_dim)
+    dq = head_start(dq, walk.slot, params.q_size, tile.head, spec.q_heads, spec.head_dim)
+    acc = within_length(acc, rows, tile.own_length, params)
+    store_rows(acc, dq, tile.start, params.q_size, spec.q_heads, spec.head_dim)
 
 
 @triton.jit
 def attention_dkdv(
-    q: Operand, k: Operand, v: Operand, d_out: Operand, statistics: Statistics, scene: Scene, schedule: Schedule,
+    q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, statistics: Statistics, params: Params, schedule: Schedule,
     dk: tl.tensor, dv: tl.tensor, spec: tl.constexpr, tiling: tl.constexpr,
 ) -> None:  # fmt: skip
     """Scores are transposed here, keys by queries. One program sums over all the query heads of its KV head.
@@ -77,21 +77,21 @@ def attention_dkdv(
     """
     place = first_place(schedule, tiling)
     for _ in tl.range(turns(place, schedule, tiling), disable_licm=True):
-        _dkdv(place, q, k, v, d_out, statistics, scene, schedule, dk, dv, spec, tiling)
+        _dkdv(place, q, k, v, d_out, statistics, params, schedule, dk, dv, spec, tiling)
         place = partner(place, schedule)
 
 
 @triton.jit
 def _dkdv(
-    place: tl.tuple, q: Operand, k: Operand, v: Operand, d_out: Operand, statistics: Statistics, scene: Scene,
+    place: tl.tuple, q: Tensor, k: Tensor, v: Tensor, d_out: Tensor, statistics: Statistics, params: Params,
     schedule: Schedule, dk: tl.tensor, dv: tl.tensor, spec: tl.constexpr, tiling: tl.constexpr,
 ) -> None:  # fmt: skip
     GROUP: tl.constexpr = spec.q_heads // spec.kv_heads
-    tile, walk = locate(place, scene, schedule, spec, tiling)
-    k_start = operand_start(k, tile.example, scene.kv_size, tile.head, spec.kv_heads, spec.head_dim)
-    v_start = operand_start(v, tile.example, scene.kv_size, tile.head, spec.kv_heads, spec.value_dim)
-    q_start = operand_start(q, tile.example, scene.q_size, 0, spec.q_heads, spec.head_dim)
-    do_start = operand_start(d_out, tile.example, scene.q_size, 0, spec.q_heads, spec.value_dim)
+    tile, walk = locate(place, params, schedule, spec, tiling)
+    k_start = tensor_start(k, tile.example, params.kv_size, tile.head, spec.kv_heads, spec.head_dim)
+    v_start = tensor_start(v, tile.example, params.kv_size, tile.head, spec.kv_heads, spec.value_dim)
+    q_start = tensor_start(q, tile.example, params.q_size, 0, spec.q_heads, spec.head_dim)
+    do_start = tensor_start(d_out, tile.example, params.q_size, 0, spec.q_heads, spec.value_dim)
     keys = load_rows(k_start, tile.start, tile.own_length, tiling.own, spec.kv_heads, spec.head_dim)
     values = load_rows(v_start, tile.start, tile.own_length, tiling.own, spec.kv_heads, spec.value_dim)
     rows = tile.start + tl.arange(0, tiling.own)
@@ -109,21 +109,21 @@ def _dkdv(
             d_outs = load_rows(
                 do_start + head * spec.value_dim, start, length, tiling.step, spec.q_heads, spec.value_dim
             )
-            shift, delta = load_statistics(statistics, tile.example, head, columns, spec)
+            shifts, delta = load_statistics(statistics, tile.example, head, columns, spec)
             qk = row_products(keys, queries, spec)
             dp = row_products(values, d_outs, spec)
-            s, slope = scores(qk, load_bias(scene, tile, block), scene, tile, block, spec)
+            s, slope = scores(qk, load_bias(params, tile, block), params, tile, block, spec)
             if edge:
-                s = hide(s, scene, tile, block, tiling)
-            p = weights(s, shift[None, :], tile, spec)
-            kept = dropped(p, scene, tile, block, spec)
+                s = hide(s, params, tile, block, tiling)
+            p = rebuilt_weights(s, [x[None, :] for x in shifts], tile, spec)
+            kept = dropped(p, params, tile, block, spec)
             dv_acc = add_product(dv_acc, kept, d_outs, spec)
-            ds = score_gradient(p * slope, dp, delta[None, :], scene, tile, block, spec)
+            ds = score_gradient(p * slope, dp, delta[None, :], params, tile, block, spec)
             dk_acc = add_product(dk_acc, ds, queries, spec)
 
     if dk is not None:
-        dk = head_start(dk, walk.slot, scene.kv_size, tile.head, spec.kv_heads, spec.head_dim)
-        store_rows(dk_acc * tile.scale, dk, tile.start, scene.kv_size, spec.kv_heads, spec.head_dim)
+        dk = head_start(dk, walk.slot, params.kv_size, tile.head, spec.kv_heads, spec.head_dim)
+        store_rows(dk_acc * tile.scale, dk, tile.start, params.kv_size, spec.kv_heads, spec.head_dim)
     if dv is not None:
-        dv = head_start(dv, walk.slot, scene.kv_size, tile.head, spec.kv_heads, spec.value_dim)
-        store_rows(dropout_gain(dv_acc, scene), dv, tile.start, scene.kv_size, spec.kv_heads, spec.value_dim)
+        dv = head_start(dv, walk.slot, params.kv_size, tile.head, spec.kv_heads, spec.value_dim)
+        store_rows(dropout_gain(dv_acc, params), dv, tile.start, params.kv_size, spec.kv_heads, spec.value_dim)

@@ -5,8 +5,8 @@ import triton.language as tl
 
 from jaxattn.kernels.attention.portable.order import at_edge, first_place, next_start, partner, turns
 from jaxattn.kernels.attention.portable.products import add_product, row_products
-from jaxattn.kernels.attention.portable.rows import head_start, load_rows, operand_start, padded, store_rows
-from jaxattn.kernels.attention.records import Operand, Scene, Schedule
+from jaxattn.kernels.attention.portable.rows import head_start, load_rows, padded, store_rows, tensor_start
+from jaxattn.kernels.attention.records import Params, Schedule, Tensor
 from jaxattn.kernels.attention.scores import block_of, dropped, hide, key_scales, load_bias, query_scales, scores
 from jaxattn.kernels.attention.softmax import advance, conclude, within_length
 from jaxattn.kernels.attention.tiles import locate, steps
@@ -14,29 +14,29 @@ from jaxattn.kernels.attention.tiles import locate, steps
 
 @triton.jit
 def attention_forward(
-    q: Operand, k: Operand, v: Operand, scene: Scene, schedule: Schedule, out: tl.tensor, lse: tl.tensor,
+    q: Tensor, k: Tensor, v: Tensor, params: Params, schedule: Schedule, out: tl.tensor, lse: tl.tuple,
     spec: tl.constexpr, tiling: tl.constexpr,
 ) -> None:  # fmt: skip
     place = first_place(schedule, tiling)
     for _ in tl.range(turns(place, schedule, tiling), disable_licm=True):
-        _attend(place, q, k, v, scene, schedule, out, lse, spec, tiling)
+        _attend(place, q, k, v, params, schedule, out, lse, spec, tiling)
         place = partner(place, schedule)
 
 
 @triton.jit
 def _attend(
-    place: tl.tuple, q: Operand, k: Operand, v: Operand, scene: Scene, schedule: Schedule, out: tl.tensor,
-    lse: tl.tensor, spec: tl.constexpr, tiling: tl.constexpr,
+    place: tl.tuple, q: Tensor, k: Tensor, v: Tensor, params: Params, schedule: Schedule, out: tl.tensor,
+    lse: tl.tuple, spec: tl.constexpr, tiling: tl.constexpr,
 ) -> None:  # fmt: skip
-    tile, walk = locate(place, scene, schedule, spec, tiling)
+    tile, walk = locate(place, params, schedule, spec, tiling)
     kv_head = tile.head // (spec.q_heads // spec.kv_heads)
-    q_start = operand_start(q, tile.example, scene.q_size, tile.head, spec.q_heads, spec.head_dim)
-    k_start = operand_start(k, tile.example, scene.kv_size, kv_head, spec.kv_heads, spec.head_dim)
-    v_start = operand_start(v, tile.example, scene.kv_size, kv_head, spec.kv_heads, spec.value_dim)
+    q_start = tensor_start(q, tile.example, params.q_size, tile.head, spec.q_heads, spec.head_dim)
+    k_start = tensor_start(k, tile.example, params.kv_size, kv_head, spec.kv_heads, spec.head_dim)
+    v_start = tensor_start(v, tile.example, params.kv_size, kv_head, spec.kv_heads, spec.value_dim)
     queries = load_rows(q_start, tile.start, tile.own_length, tiling.own, spec.q_heads, spec.head_dim)
     rows = tile.start + tl.arange(0, tiling.own)
-    if scene.scales is not None:
-        q_scales = query_scales(rows, scene, tile, spec)
+    if params.scales is not None:
+        q_scales = query_scales(rows, params, tile, spec)
 
     peak = tl.full([tiling.own], float("-inf"), tl.float32)
     total = tl.zeros([tiling.own], tl.float32)
@@ -49,18 +49,18 @@ def _attend(
             block = block_of(tile.head, rows, start, tl.arange(0, tiling.step), tiling)
             keys = load_rows(k_start, start, length, tiling.step, spec.kv_heads, spec.head_dim)
             qk = row_products(queries, keys, spec)
-            if scene.scales is not None:
-                qk = qk * key_scales(block.keys, scene, tile, spec) * q_scales[:, None]
-            s, _slope = scores(qk, load_bias(scene, tile, block), scene, tile, block, spec)
+            if params.scales is not None:
+                qk = qk * key_scales(block.keys, params, tile, spec) * q_scales[:, None]
+            s, _slope = scores(qk, load_bias(params, tile, block), params, tile, block, spec)
             if at_edge(phase, tiling):
-                s = hide(s, scene, tile, block, tiling)
+                s = hide(s, params, tile, block, tiling)
             p, peak, decay = advance(s, peak, tile, spec)
             total = total * decay + tl.sum(p, 1)
             values = load_rows(v_start, start, length, tiling.step, spec.kv_heads, spec.value_dim)
-            p = dropped(p, scene, tile, block, spec)
+            p = dropped(p, params, tile, block, spec)
             acc = add_product(acc * decay[:, None], p, values, spec)
 
-    acc *= conclude(peak, total, rows, lse, scene, tile, walk, spec)[:, None]
-    out = head_start(out, walk.slot, scene.q_size, tile.head, spec.q_heads, spec.value_dim)
-    acc = within_length(acc, rows, tile.own_length, scene)
-    store_rows(acc, out, tile.start, scene.q_size, spec.q_heads, spec.value_dim)
+    acc *= conclude(peak, total, rows, lse, params, tile, walk.slot, spec)[:, None]
+    out = head_start(out, walk.slot, params.q_size, tile.head, spec.q_heads, spec.value_dim)
+    acc = within_length(acc, rows, tile.own_length, params)
+    store_rows(acc, out, tile.start, params.q_size, spec.q_heads, spec.value_dim)

@@ -28,3 +28,23 @@ def add_product(acc: tl.tensor, weights: tl.tensor, rows: tl.tensor, spec: tl.co
     else:
         acc = tl.dot(weights.to(rows.dtype), rows, acc, input_precision=spec.precision)
     return acc
+
+
+@triton.jit
+def is_finite(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x.to(tl.float32)) < float("inf")
+
+
+@triton.jit
+def finite_part(acc: tl.tensor, weights: tl.tensor, rows: tl.tensor, visible: tl.tensor) -> tuple:
+    """Operands for `acc + weights @ rows` in which an inf or a NaN reaches only the sums that it is `visible` to.
+
+    In a plain product it reaches all of them, as a weight of 0 times it is NaN.
+    """
+    finite = is_finite(rows)
+    touched = tl.dot(visible.to(tl.float16), (~finite).to(tl.float16)) > 0
+    return (
+        tl.where(touched, float("nan"), acc),
+        tl.where(visible, weights, 0.0),
+        tl.where(finite, rows, tl.zeros_like(rows)),
+    )

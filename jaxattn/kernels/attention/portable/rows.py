@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from jaxattn.kernels.attention.records import Operand
-from jaxattn.kernels.attention.tiles import of_example
+from jaxattn.kernels.attention.records import Tensor
+from jaxattn.kernels.batch import of_example
 
 
 @triton.constexpr_function
@@ -21,8 +21,8 @@ def head_start(
 
 
 @triton.jit
-def operand_start(
-    operand: Operand, example: tl.tensor, size: tl.tensor, head: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr
+def tensor_start(
+    operand: Tensor, example: tl.tensor, size: tl.tensor, head: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
     return head_start(operand.data, of_example(operand.examples, example, example), size, head, HEADS, WIDTH)
 
@@ -35,7 +35,7 @@ def _addresses(
     inside = columns < WIDTH
     if length is not None:
         inside &= rows < length - start
-    return head + start.to(tl.int64) * (HEADS * WIDTH) + (rows * (HEADS * WIDTH) + columns), inside
+    return head + tl.cast(start, tl.int64) * (HEADS * WIDTH) + (rows * (HEADS * WIDTH) + columns), inside
 
 
 @triton.jit

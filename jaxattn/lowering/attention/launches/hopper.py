@@ -12,31 +12,36 @@ from jaxattn.configs.attention.hopper import BLOCK_Q, HopperAttention, HopperAtt
 from jaxattn.kernels.attention.hopper import backward as backward_kernel
 from jaxattn.kernels.attention.hopper import matrices, query_major
 from jaxattn.kernels.attention.hopper.dq import attention_dq_sm90
-from jaxattn.kernels.attention.hopper.forward import Manner, attention_forward_sm90
+from jaxattn.kernels.attention.hopper.forward import Overlap, attention_forward_sm90
 from jaxattn.kernels.attention.hopper.key_major import Inputs
 from jaxattn.kernels.attention.hopper.wide_backward import attention_dkdv_wide_sm90
 from jaxattn.kernels.attention.portable.statistics import Statistics
-from jaxattn.kernels.attention.records import Operand, Tiling
+from jaxattn.kernels.attention.records import Tensor, Tiling
+from jaxattn.kernels.hopper import shared_layout
+from jaxattn.lowering.attention.launches.portable import statistics
 from jaxattn.lowering.attention.layout import Layout
 from jaxattn.lowering.attention.operands import Residuals
-from jaxattn.lowering.attention.portable import statistics
 from jaxattn.lowering.runtime.launch import launch
 from jaxattn.lowering.runtime.records import Descriptor, Output, Updated
 
 ROWS = matrices.ROWS.value
 
 
-def forward(layout: Layout, config: HopperAttention, out: Output, lse: Output | None) -> tuple[jax.Array, Any]:
-    tiling = Tiling(BLOCK_Q, config.block_k, key_major=False, never_empty=True)
-    results = _persistent(
-        *(attention_forward_sm90, layout, tiling, config.splits, config.dynamic),
+def forward(layout: Layout, config: HopperAttention, out: Output) -> list[jax.Array]:
+    """`out`, and the terms of `layout.lse`."""
+    tiling, lse = Tiling(BLOCK_Q, config.block_k, key_major=False, never_empty=True), layout.lse(config.splits)
+    return _persistent(
+        attention_forward_sm90,
+        layout,
+        tiling,
+        config.splits,
+        config.dynamic,
         inputs=_query_major_inputs(layout, tiling, config.staged_bias),
         out=out,
         lse=lse,
         depths=query_major.Depths(config.q_stages, config.kv_stages, config.kv_stages),
-        manner=Manner(config.take_turns, config.lazy_softmax),
-    )
-    return results[0], lse and results[1]
+        overlap=Overlap(config.take_turns, config.lazy_softmax),
+    )[: 1 + len(lse)]
 
 
 def backward(
@@ -47,10 +52,10 @@ def backward(
     stats, dq_sums = statistics(layout, residuals, BLOCK_Q, qk_parts[0] * config.fuse_dq)
     keys = block_k(problem)
     inputs = Inputs(
-        _tiled(layout, operands.q, operands.q_length, config.block_q, qk_parts),
-        _tiled(layout, operands.k, operands.kv_length, keys, qk_parts),
-        _tiled(layout, operands.v, operands.kv_length, keys, value_parts),
-        _tiled(layout, residuals.d_out, operands.q_length, config.block_q, value_parts),
+        _tiled(layout, operands.q, operands.visibility.q_length, config.block_q, qk_parts),
+        _tiled(layout, operands.kv.k.rows, operands.visibility.kv_length, keys, qk_parts),
+        _tiled(layout, operands.kv.v.rows, operands.visibility.kv_length, keys, value_parts),
+        _tiled(layout, residuals.d_out, operands.visibility.q_length, config.block_q, value_parts),
         _bias(layout, config.staged_bias, config.block_q, keys),
         _vectors(stats.data, config.block_q),
     )
@@ -72,9 +77,12 @@ def backward(
     scaled = "scale" not in layout.options.wanted
     if config.fuse_dq:
         [d_q] = launch(
-            *(backward_kernel.attention_dq_cast, problem.query_tiles(ROWS), layout.arch, {"num_warps": 8}),
+            backward_kernel.attention_dq_cast,
+            problem.query_tiles(ROWS),
+            layout.arch,
+            {"num_warps": 8},
             sums=rest[-1],
-            scale=layout.small("scale") if scaled else None,
+            scale=layout.params.scores.scale if scaled else None,
             q_size=problem.q_size,
             rows=stats.rows,
             dq=dq,
@@ -85,7 +93,11 @@ def backward(
         step, *depths = dq_tiling(problem)
         tiling = Tiling(BLOCK_Q, step, key_major=False, never_empty=True)
         d_q, *_ = _persistent(
-            *(attention_dq_sm90, layout, tiling, 1, config.dynamic),
+            attention_dq_sm90,
+            layout,
+            tiling,
+            1,
+            config.dynamic,
             inputs=_query_major_inputs(layout, tiling, config.staged_bias, residuals.d_out),
             statistics=stats,
             dq=dq,
@@ -101,8 +113,11 @@ def _persistent(
     schedule = layout.schedule(tiling, splits)
     warps = 4 if tiling.key_major else 8  # Of the first role. The others are added to it.
     return launch(
-        *(kernel, min(schedule.total, layout.arch.units), layout.arch, {"num_warps": warps}),
-        scene=layout.scene,
+        kernel,
+        min(schedule.total, layout.arch.units),
+        layout.arch,
+        {"num_warps": warps},
+        params=layout.params,
         schedule=schedule,
         counter=Output((1,), jnp.int32, zeroed=True) if dynamic else None,
         spec=layout.spec,
@@ -112,13 +127,14 @@ def _persistent(
 
 
 def _query_major_inputs(layout: Layout, tiling: Tiling, staged_bias: bool, *more: jax.Array) -> query_major.Inputs:
-    (q, k, v, q_length, kv_length), scales = layout.operands[:5], layout.token_scales
+    q, (k, v), scales = layout.operands.q, (x.rows for x in layout.operands.kv), layout.params.scales
+    q_length, kv_length = layout.operands.visibility[:2]
     return query_major.Inputs(
         tuple(_tiled(layout, x, q_length, tiling.own, parts(x.shape[-1])) for x in (q, *more)),
         _tiled(layout, k, kv_length, tiling.step, parts(k.shape[-1])),
         _tiled(layout, v, kv_length, tiling.step, parts(v.shape[-1])),
         _bias(layout, staged_bias, tiling.own, tiling.step),
-        Operand(() if scales is None else (_vectors(scales.k, tiling.step),), None),
+        Tensor(() if scales is None else (_vectors(scales.k, tiling.step),), None),
     )
 
 
@@ -128,18 +144,18 @@ def _vectors(x: jax.Array, block: int) -> Descriptor:
     return Descriptor(x, x.shape, (x.shape[1], 1), (1, block), NVMMASharedLayout(0, 32, rank=2))
 
 
-def _bias(layout: Layout, staged: bool, queries: int, keys: int) -> Operand:
+def _bias(layout: Layout, staged: bool, queries: int, keys: int) -> Tensor:
     if not staged:
-        return Operand((), None)
-    data, examples = layout.operand(layout.operands.bias)
+        return Tensor((), None)
+    data, examples = layout.tensor(layout.operands.scores.bias)
     strides = tuple(math.prod(data.shape[axis + 1 :]) for axis in range(4))
-    descriptor = Descriptor(data, data.shape, strides, (1, 1, queries, keys), matrices.shared_layout(keys, 4))
-    return Operand((descriptor,), examples)
+    descriptor = Descriptor(data, data.shape, strides, (1, 1, queries, keys), shared_layout(keys, 4))
+    return Tensor((descriptor,), examples)
 
 
-def _tiled(layout: Layout, x: jax.Array, lengths: jax.Array | None, rows: int, widths: tuple[int, ...]) -> Operand:
-    data, examples = layout.operand(x)
-    return Operand(_descriptors(data, rows, widths, ragged=lengths is not None), examples)
+def _tiled(layout: Layout, x: jax.Array, lengths: jax.Array | None, rows: int, widths: tuple[int, ...]) -> Tensor:
+    data, examples = layout.tensor(x)
+    return Tensor(_descriptors(data, rows, widths, ragged=lengths is not None), examples)
 
 
 def _descriptors(x: Any, rows: int, widths: tuple[int, ...], ragged: bool = False) -> tuple[Descriptor, ...]:
@@ -152,4 +168,4 @@ def _descriptors(x: Any, rows: int, widths: tuple[int, ...], ragged: bool = Fals
         height = matrices.RAGGED_ROWS.value
         shape, strides = (height + 1, height, heads, height, width), (2**64 // height - row, row, width, row, 1)
     blocks, bits = [(1,) * (len(shape) - 2) + (rows, part) for part in widths], 8 * x.dtype.itemsize
-    return tuple(Descriptor(x, shape, strides, b, matrices.shared_layout(b[-1], len(shape), bits)) for b in blocks)
+    return tuple(Descriptor(x, shape, strides, b, shared_layout(b[-1], len(shape), bits)) for b in blocks)

@@ -13,6 +13,8 @@ import numpy as np
 from jaxattn.configs.attention.decode_problem import packed_tiles
 from jaxattn.configs.tiles import cdiv
 from jaxattn.kernels.attention.decode.records import Run
+from jaxattn.lowering.attention import visits
+from jaxattn.lowering.attention.operands import AttentionOperands, PagedKV
 
 _FEW = 512
 """Up to so many entries, comparing all pairs takes one small kernel where a scan or a search takes several."""
@@ -29,6 +31,58 @@ def running_sum(x: Any) -> Any:
     return jnp.where(jnp.tri(x.shape[-1], dtype=bool), x[..., None, :], 0).sum(-1, dtype=jnp.int32)
 
 
+def runs_of(operands: AttentionOperands) -> Run:
+    """One for each sequence."""
+    return _paged_runs(operands) if isinstance(operands.kv, PagedKV) else _dense_runs(operands)
+
+
+def _dense_runs(operands: AttentionOperands) -> Run:
+    visibility, q_size, kv_size = operands.description[0], operands.q.shape[-3], operands.kv.k.rows.shape[-3]
+
+    def each(value: Any, default: int) -> Any:
+        return value[..., None] if isinstance(value, jax.Array) else np.array([default if value is None else value])
+
+    first: Any = 0
+    stop = each(visibility.kv_length, kv_size)
+    if visits.needs_list(operands):
+        first, end = visits.visible_span(operands)
+        stop = jnp.minimum(stop, end)
+    band = each(visibility.lower, -q_size), each(visibility.upper, kv_size)
+    return Run(0, 0, q_size, 0, each(visibility.q_length, q_size), *band, first, stop)
+
+
+def _paged_runs(operands: AttentionOperands) -> Run:
+    kv, visibility, q_size = operands.kv, operands.description[0], operands.q.shape[-3]
+    count, capacity = kv.table.shape[-2], kv.table.shape[-1] * kv.k.rows.shape[-3]
+
+    def given(value: Any, default: int) -> Any:
+        return default if value is None else value
+
+    sequence = (jnp if jax.export.is_symbolic_dim(count) else np).arange(count, dtype=np.int32)
+    query, stop = given(kv.first_query, 0), given(visibility.kv_length, capacity)
+    lower, upper = given(visibility.lower, -capacity), given(visibility.upper, capacity)
+    if kv.bounds is None:
+        q_stop = query + given(visibility.q_length, q_size)
+        return Run(sequence, sequence * q_size, q_size, query, q_stop, lower, upper, 0, stop)
+
+    def padded(x: Any, ends: tuple[int, int] = (0, 0)) -> Any:
+        """The tokens before the first sequence and after the last are two more runs, which see nothing."""
+        return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(1, 1)], constant_values=ends) if np.ndim(x) else x
+
+    bounds, q_stop = padded(kv.bounds, (0, q_size)), padded(query + jnp.diff(kv.bounds))
+    return Run(
+        padded(sequence),
+        bounds[..., :-1],
+        jnp.diff(bounds),
+        padded(query),
+        q_stop,
+        padded(lower),
+        upper,
+        0,
+        padded(stop),
+    )
+
+
 def cut(runs: Run, tokens: int, total: int) -> Run:
     """Runs of at most `tokens` queries, with no more keys than they see. Those that are left over have size 0.
 
@@ -40,7 +94,7 @@ def cut(runs: Run, tokens: int, total: int) -> Run:
     if isinstance(runs.size, int):
         each = cdiv(runs.size, tokens)
         parent = Run(*(xp.repeat(x, each, -1) for x in whole))
-        skipped = np.arange(count * each, dtype=np.int32) % each * tokens
+        skipped = xp.arange(count * each, dtype=np.int32) % each * tokens
     else:
         each = cdiv(whole.size, tokens)
         ends, tiles = running_sum(each), jnp.arange(packed_tiles(total, count, tokens), dtype=jnp.int32)

@@ -1,0 +1,72 @@
+"""One block of scores worked out from nothing, for the kernels that keep no operand through their loop."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from jaxattn.kernels.attention.portable.products import row_products
+from jaxattn.kernels.attention.portable.rows import load_rows, tensor_start
+from jaxattn.kernels.attention.portable.statistics import Statistics, load_statistics
+from jaxattn.kernels.attention.records import Params, Tensor
+from jaxattn.kernels.attention.scores import Block, hide, scores
+from jaxattn.kernels.attention.softmax import rebuilt_weights, score_gradient
+from jaxattn.kernels.attention.tiles import Tile
+
+
+class Inputs(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    d_out: Tensor | None = None
+    statistics: Statistics | None = None
+
+
+class Gradient(NamedTuple):
+    """Each is queries by keys."""
+
+    visible: tl.tensor
+    p: tl.tensor
+    d_score: tl.tensor
+    d_product: tl.tensor
+    """Of q·k, less its factor of `scale`."""
+
+
+@triton.jit
+def query_rows(
+    x: Tensor, WIDTH: tl.constexpr, tile: Tile, params: Params, spec: tl.constexpr, tiling: tl.constexpr
+) -> tl.tensor:
+    head = tensor_start(x, tile.example, params.q_size, tile.head, spec.q_heads, WIDTH)
+    return load_rows(head, tile.start, tile.own_length, tiling.own, spec.q_heads, WIDTH)
+
+
+@triton.jit
+def key_rows(
+    x: Tensor, WIDTH: tl.constexpr, start: tl.tensor, tile: Tile, params: Params, spec: tl.constexpr,
+    tiling: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    kv_head = tile.head // (spec.q_heads // spec.kv_heads)
+    head = tensor_start(x, tile.example, params.kv_size, kv_head, spec.kv_heads, WIDTH)
+    return load_rows(head, start, tile.other_length, tiling.step, spec.kv_heads, WIDTH)
+
+
+@triton.jit
+def block_gradient(
+    inputs: Inputs, bias: tl.tensor, column: tl.tensor, block: Block, tile: Tile, params: Params, spec: tl.constexpr,
+    tiling: tl.constexpr,
+) -> Gradient:  # fmt: skip
+    """For the tile's queries and the keys from `column` on."""
+    queries = query_rows(inputs.q, spec.head_dim, tile, params, spec, tiling)
+    keys = key_rows(inputs.k, spec.head_dim, column, tile, params, spec, tiling)
+    values = key_rows(inputs.v, spec.value_dim, column, tile, params, spec, tiling)
+    d_outs = query_rows(inputs.d_out, spec.value_dim, tile, params, spec, tiling)
+    rows = tile.start + tl.arange(0, tiling.own)
+    shifts, delta = load_statistics(inputs.statistics, tile.example, tile.head, rows, spec)
+    qk, dp = row_products(queries, keys, spec), row_products(d_outs, values, spec)
+    s, slope = scores(qk, bias, params, tile, block, spec)
+    s = hide(s, params, tile, block, tiling)
+    p = rebuilt_weights(s, [x[:, None] for x in shifts], tile, spec)
+    ds, visible = score_gradient(p, dp, delta[:, None], params, tile, block, spec), s != float("-inf")
+    if spec.isolated:
+        ds = tl.where(visible, ds, 0.0)
+    return Gradient(visible, p, ds, ds * slope)

@@ -1,0 +1,1 @@
+"""The launches of each attention kernel family."""

@@ -1,1 +1,0 @@
-"""The primitives that read and write a KV cache, and the launches of the decode kernel."""
