@@ -59,7 +59,7 @@ WIDE = dict.fromkeys("qkv", zeros(1, 8, 1, 256))
         ({"implementation": "triton", "v": zeros(2, 8, 2, 300)}, "head dims up to 256, got 300"),
         ({"implementation": "xla", "config": PortableAttention()}, "config chooses a kernel"),
         ({"config": {"block_q": 64}}, "config must be one of"),
-        ({"config": (PortableAttentionGrad(), None)}, "config must be one of PortableAttention, HopperAttention"),
+        ({"config": (PortableAttentionGrad(), None)}, "config must be one of DecodeAttention, HopperAttention, Port"),
         ({"config": PortableAttention(block_q=48)}, r"block_q must be one of \(16, "),
         ({"config": PortableAttention(256, 256, stages=4), **WIDE}, r"needs .* KiB of shared memory, and sm90 has 227"),
         ({"config": HopperAttention(), **WIDE}, "registers"),
