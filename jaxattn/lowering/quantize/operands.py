@@ -15,7 +15,6 @@ from jaxattn.lowering.runtime import target
 
 type Block = tuple[int | None, ...]
 
-E4M3_FNUZ = formats.E4M3_FNUZ.dtype
 FP8_DTYPES = tuple(flavour.dtype for flavour in formats.FP8)
 SCALE_DTYPES = tuple(scale.dtype for scale in formats.SCALES)
 
