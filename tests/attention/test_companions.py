@@ -60,7 +60,7 @@ def test_drop_in_has_the_signature_of_jax_nn():
     def described(function):
         return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
 
-    assert described(jaxattn.dot_product_attention)[:-1] == described(jax.nn.dot_product_attention)
+    assert described(jaxattn.dot_product_attention)[:-2] == described(jax.nn.dot_product_attention)
 
 
 @pytest.mark.parametrize("residual", [False, True])
