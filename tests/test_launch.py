@@ -50,7 +50,10 @@ def _echo(number, out):
 
 def apply(x, *, line=Line(2.0, None), shift=0, programs=2, arch=None, warps=4):  # noqa: B008
     return launch(
-        *(_apply, programs, arch or target.current().likeliest, {"num_warps": warps}),
+        _apply,
+        programs,
+        arch or target.current().likeliest,
+        {"num_warps": warps},
         SIZE=1024,
         shift=shift,
         x=x,

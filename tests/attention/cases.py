@@ -116,6 +116,7 @@ CASES = {
     "query-mask": case(mask=RANDOM.random((130, 1)) < 0.5),
     "bias": case(2, 144, bias=normal(2, 2, 144, 144, dtype=jnp.bfloat16), causal=True),
     "shared-bias": case(3, bias=normal(1, 2, 130, 130)),
+    "window-bias": case(11, 20, bias=normal(1, 1, 20, 20), heads=(1, 1), dims=(32, 32)),
     "rank-2-bias": case(2, 70, 150, bias=normal(70, 150), heads=(4, 2)),
     "key-bias": case(2, bias=normal(2, 1, 1, 130), causal=True),
     "query-bias": case(2, bias=normal(1, 2, 130, 1), lse_gradient=True),
@@ -135,7 +136,9 @@ CASES = {
         1, 200, 1300, cu_seqlens=(ints(0, 70, 190), ints(0, 400, 1290)), causal=True, heads=(2, 1), dims=(128, 128)
     ),
     "packed-unequal": case(
-        *(1, 200, 400),
+        1,
+        200,
+        400,
         cu_seqlens=(ints(0, 10, 150, 160, 200), ints(0, 140, 200, 200, 390)),
         window=(30, 5),
         alibi_slopes=np.float32([0.1, 0.2]),
@@ -143,7 +146,9 @@ CASES = {
     ),
     **{
         f"everything-{dims[0]}": case(
-            *(2, 150, 280),
+            2,
+            150,
+            280,
             heads=(4, 2),
             dims=dims,
             causal=True,

@@ -34,7 +34,10 @@ sizes = st.integers(1, 300) | st.sampled_from([1024, 2880, 4096, 70_000, 129_280
     st.sampled_from([*ARCHITECTURES, "sm75", "gfx1030"]).map(architecture),
     st.builds(
         GemmProblem,
-        *(sizes, sizes.map(lambda n: 2 * n), sizes, st.sampled_from(["bfloat16", "float16", "float32", *FP8])),
+        sizes,
+        sizes.map(lambda n: 2 * n),
+        sizes,
+        st.sampled_from(["bfloat16", "float16", "float32", *FP8]),
         b_dtype=st.sampled_from([None, *FP8]),
         examples=st.integers(1, 2),
         transpose_a=st.booleans(),

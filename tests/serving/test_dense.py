@@ -13,7 +13,9 @@ from tests.serving.cases import E8M0, FNUZ, check_dense, chip, quantised
 
 RANDOM = np.random.default_rng(1)
 EVERYTHING = case(
-    *(2, 3, 280),
+    2,
+    3,
+    280,
     heads=(4, 2),
     dims=(32, 48),
     causal=True,

@@ -68,7 +68,11 @@ CALLS = {"paged_attention": PAGED, "sparse_attention": SPARSE, "write_pages": WR
         ("paged_attention", {"v_pages": None, "value_dim": 17}, "value_dim must be from 1 to the 16"),
         ("paged_attention", {"sinks": zeros(2)}, r"sinks must have shape \(4,\)"),
         ("paged_attention", {"config": DecodeAttention(block_k=48)}, "block_k must be one of"),
-        ("paged_attention", {"config": jaxattn.PortableAttention()}, "config must be one of DecodeAttention"),
+        (
+            "paged_attention",
+            {"config": jaxattn.PortableAttention()},
+            "config must be one of HopperLatentAttention, Decode",
+        ),
         ("paged_attention", {"k_pages": fp8(5, 8, 2, 16, block=(4,)), "implementation": "triton"}, "at least 16"),
         ("sparse_attention", {"kv": zeros(9, 8)}, r"kv must have shape \[N, 16\].*\(3, 4, 16\).*\(9, 8\)"),
         ("sparse_attention", {"indices": zeros(2, 5, dtype=int)}, r"indices must have shape \[3, topk\]"),
@@ -110,8 +114,12 @@ def test_there_is_no_gradient_but_in_plain_jax(op):
             {"q": zeros(0, 1, 4, 16), "block_table": zeros(0, 3, dtype=int), "kv_lengths": np.arange(0)},
             (0, 1, 4, 16),
         ),
-        ("paged_attention", {"block_table": zeros(2, 0, dtype=int)}, (2, 1, 4, 16)),
-        ("paged_attention", {"k_pages": zeros(0, 8, 2, 16), "v_pages": None}, (2, 1, 4, 16)),
+        ("paged_attention", {"block_table": zeros(2, 0, dtype=int), "kv_lengths": zeros(2, dtype=int)}, (2, 1, 4, 16)),
+        (
+            "paged_attention",
+            {"k_pages": zeros(0, 8, 2, 16), "v_pages": None, "kv_lengths": zeros(2, dtype=int)},
+            (2, 1, 4, 16),
+        ),
         ("sparse_attention", {"indices": zeros(3, 0, dtype=int)}, (3, 4, 16)),
         ("write_pages", {"x": zeros(0, 2, 16), "slots": np.arange(0)}, (5, 8, 2, 16)),
     ],
@@ -149,7 +157,7 @@ def test_bad_lengths_and_bounds_stay_inside_the_arrays():
     got = jax.jit(attend)(
         np.ones((6, 2, 16), ones.dtype), ones, ones, zeros(3, 2, dtype=int), lengths, cu_seqlens_q=bounds
     )
-    np.testing.assert_array_equal(np.float32(got[:, 0, 0]), [1, 1, 1, 0, 0, 0])
+    np.testing.assert_array_equal(np.float32(got[:, 0, 0]), [np.nan, np.nan, np.nan, 0, 0, 0])
 
 
 @settings(max_examples=300)

@@ -28,7 +28,9 @@ def turned_attention(q, k, v, **how):
 def every_option(q, k, v, bias, sinks, scale, **how):
     lengths = np.int32([24, 17])
     return causal(
-        *(q, k, v),
+        q,
+        k,
+        v,
         **{"bias": bias, "sinks": sinks, "scale": scale, "mask": MASK, "segment_ids": SEGMENTS},
         **{"q_lengths": lengths, "kv_lengths": lengths, "alibi_slopes": np.float32([0.1, 0.2, 0.3, 0.4])},
         **{"dropout_rate": 0.2, "dropout_key": KEY, **how},
@@ -106,7 +108,9 @@ CASES = {
     ),
     "paged": (
         Case(
-            *(decode_step, (normal(2, 1, 4, 16), HEADS), (normal(2, 1, 2, 16), ALL_HEADS)),
+            decode_step,
+            (normal(2, 1, 4, 16), HEADS),
+            (normal(2, 1, 2, 16), ALL_HEADS),
             (normal(4, 4, 2, 16), ALL_HEADS),
             gradients=False,
         ),

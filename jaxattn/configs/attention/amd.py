@@ -14,7 +14,7 @@ WAVES_A_UNIT = 8
 """Two on each of its four SIMDs, so that one can multiply while the other loads."""
 
 
-class Ladders(NamedTuple):
+class Tilings(NamedTuple):
     """For each kernel its tilings, the largest first."""
 
     forward: tuple[Loop, ...]
@@ -26,28 +26,28 @@ class Ladders(NamedTuple):
 
 
 _BACKWARD = Loop(128, 32, 4, 1), Loop(64, 32, 4, 1)
-_WIDE = Ladders((Loop(128, 32, 4, 1), Loop(64, 32, 4, 1)), _BACKWARD[1:], _BACKWARD[1:])
+_WIDE = Tilings((Loop(128, 32, 4, 1), Loop(64, 32, 4, 1)), _BACKWARD[1:], _BACKWARD[1:])
 
 # For 16-bit inputs, by the largest head dim served.
 _CDNA3 = {
-    64: Ladders((Loop(256, 64, 8, 1), Loop(128, 64, 4, 1), Loop(64, 64, 4, 1)), _BACKWARD, _BACKWARD, 2),
-    128: Ladders((Loop(128, 32, 4, 1), Loop(64, 64, 4, 1)), _BACKWARD, _BACKWARD[1:], 2),
+    64: Tilings((Loop(256, 64, 8, 1), Loop(128, 64, 4, 1), Loop(64, 64, 4, 1)), _BACKWARD, _BACKWARD, 2),
+    128: Tilings((Loop(128, 32, 4, 1), Loop(64, 64, 4, 1)), _BACKWARD, _BACKWARD[1:], 2),
     256: _WIDE,
 }
 # It copies straight into LDS, so a second stage costs no registers.
 _CDNA4 = {
-    64: Ladders((Loop(256, 64, 8, 2), Loop(128, 64, 4, 2), Loop(64, 64, 4, 2)), _BACKWARD, _BACKWARD, 2),
-    128: Ladders((Loop(128, 64, 4, 1), Loop(64, 64, 4, 2)), _BACKWARD, _BACKWARD, 2),
+    64: Tilings((Loop(256, 64, 8, 2), Loop(128, 64, 4, 2), Loop(64, 64, 4, 2)), _BACKWARD, _BACKWARD, 2),
+    128: Tilings((Loop(128, 64, 4, 1), Loop(64, 64, 4, 2)), _BACKWARD, _BACKWARD, 2),
     256: _WIDE,
 }
 _GFX1250 = {
-    128: Ladders((Loop(128, 64, 4, 1), Loop(64, 64, 4, 1)), _BACKWARD, _BACKWARD),
+    128: Tilings((Loop(128, 64, 4, 1), Loop(64, 64, 4, 1)), _BACKWARD, _BACKWARD),
     256: _WIDE,
 }
 _RADEON = {
-    64: Ladders((Loop(128, 32, 8, 1), Loop(64, 32, 4, 2)), (Loop(64, 16, 4, 1),), (Loop(64, 16, 4, 1),)),
-    128: Ladders((Loop(128, 32, 8, 1), Loop(64, 32, 4, 1)), (Loop(64, 16, 4, 1),), (Loop(64, 16, 4, 1),), 0, True),
-    256: Ladders((Loop(64, 16, 4, 1),), (Loop(32, 16, 4, 1),), (Loop(32, 16, 4, 1),), 0, True),
+    64: Tilings((Loop(128, 32, 8, 1), Loop(64, 32, 4, 2)), (Loop(64, 16, 4, 1),), (Loop(64, 16, 4, 1),)),
+    128: Tilings((Loop(128, 32, 8, 1), Loop(64, 32, 4, 1)), (Loop(64, 16, 4, 1),), (Loop(64, 16, 4, 1),), 0, True),
+    256: Tilings((Loop(64, 16, 4, 1),), (Loop(32, 16, 4, 1),), (Loop(32, 16, 4, 1),), 0, True),
 }
 _SAFE_INSTINCT = {256: _WIDE._replace(forward=_WIDE.forward[1:])}
 _FP8_FORWARD = {"gfx942": (Loop(64, 64, 4, 1),), "gfx950": (Loop(128, 64, 8, 1), Loop(64, 64, 4, 1))}
@@ -62,7 +62,7 @@ _TABLES = {
 }
 
 
-def ladders(problem: AttentionProblem, arch: Architecture) -> tuple[Ladders, str]:
+def tilings(problem: AttentionProblem, arch: Architecture) -> tuple[Tilings, str]:
     table = _TABLES.get(arch.name, _SAFE_INSTINCT if arch.wave_size == 64 else _RADEON)
     width = min(width for width in table if width >= problem.widest)
     chosen = table[width]
@@ -70,7 +70,7 @@ def ladders(problem: AttentionProblem, arch: Architecture) -> tuple[Ladders, str
         # These take registers for every score, which only the smallest tiles have to spare.
         # One stage, since Triton's pipeliner fails on a mask.
         forward = (chosen.forward[-1]._replace(stages=1),)
-        chosen = Ladders(forward, chosen.dq[-1:], chosen.dkdv[-1:], 0, chosen.separate_dv)
+        chosen = Tilings(forward, chosen.dq[-1:], chosen.dkdv[-1:], 0, chosen.separate_dv)
     elif problem.irregular and width <= 128 and arch.wave_size == 64:  # Segment ids and packing take some too.
         chosen = chosen._replace(forward=(Loop(128, 32, width // 16, 1), Loop(64, 32, 4, 1)))
     elif (problem.key_group or problem.value_group) and width == 128:  # And FP8's scales.
@@ -78,10 +78,10 @@ def ladders(problem: AttentionProblem, arch: Architecture) -> tuple[Ladders, str
     return chosen, f"{arch.name if arch.name in _TABLES else 'safe'} tiling for head dims to {width}"
 
 
-def rung(ladder: tuple[Loop, ...], tiles: Callable[[int], int], arch: Architecture) -> Loop:
+def largest_that_fills(choices: tuple[Loop, ...], tiles: Callable[[int], int], arch: Architecture) -> Loop:
     """The largest tiling that comes near to filling the chip, and whose rows are not mostly padding."""
-    smallest = ladder[-1]
-    for loop in ladder:
+    smallest = choices[-1]
+    for loop in choices:
         fills = tiles(loop.own) >= arch.units * max(1, 0.8 * WAVES_A_UNIT / loop.warps)
         if fills and 4 * tiles(loop.own) * loop.own <= 5 * tiles(smallest.own) * smallest.own:
             return loop

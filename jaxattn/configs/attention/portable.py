@@ -8,7 +8,7 @@ from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.attention import amd
 from jaxattn.configs.attention.problem import MAX_SPLITS, AttentionProblem
 from jaxattn.configs.selection import Choice, Config, over_shared_memory
-from jaxattn.configs.tiles import Loop, amd_switches, power_of_two, warp_counts
+from jaxattn.configs.tiles import Loop, amd_switches, cdiv, power_of_two, warp_counts
 
 BLOCKS = (16, 32, 64, 128, 256)
 STAGES = range(1, 6)
@@ -166,9 +166,13 @@ def _crowded(problem: AttentionProblem, arch: Architecture) -> bool:
 
 def _preferred(problem: AttentionProblem, arch: Architecture) -> tuple[_Preferred, str]:
     if arch.platform == "rocm":
-        ladders, reason = amd.ladders(problem, arch)
-        forward, dq = (amd.rung(ladder, problem.query_tiles, arch) for ladder in (ladders.forward, ladders.dq))
-        return _Preferred(forward, dq, amd.rung(ladders.dkdv, problem.key_tiles, arch), *ladders[3:]), reason
+        tilings, reason = amd.tilings(problem, arch)
+        forward, dq = (
+            amd.largest_that_fills(choices, problem.query_tiles, arch) for choices in (tilings.forward, tilings.dq)
+        )
+        return _Preferred(
+            forward, dq, amd.largest_that_fills(tilings.dkdv, problem.key_tiles, arch), *tilings[3:]
+        ), reason
     table = _TABLES.get(arch.name, _OTHER_NVIDIA)
     width = min(width for width in table if width >= problem.widest)
     kind = f"{arch.name} tiling" if arch.name in _TABLES else "safe tiling"
@@ -243,3 +247,9 @@ def block_loop(problem: AttentionProblem, arch: Architecture) -> Loop:
     while block > 16 and (2 * stages + 1) * block * row_bytes + 4 * stages * block * block > arch.shared_memory:
         block, stages = (block, 1) if stages > 1 else (block // 2, 1)
     return Loop(block, block, 4, stages)
+
+
+def bias_splits(blocks: int, sharers: int, arch: Architecture) -> int:
+    """Into how many parts to cut the examples and heads that share each block of a bias, to fill the chip."""
+    wanted = min(4 * arch.units // blocks, sharers // 4)
+    return cdiv(sharers, cdiv(sharers, max(wanted, 1)))

@@ -3,9 +3,9 @@
 from jaxattn.configs.attention import decode, hopper, latent, portable
 from jaxattn.configs.selection import Family, Registry, on_sm90
 
-_DECODE, _HOPPER, _PORTABLE = (
-    f"jaxattn.lowering.attention.launches.{name}" for name in ("decode", "hopper", "portable")
-)
+_DECODE = "jaxattn.lowering.attention.launches.decode"
+_HOPPER = "jaxattn.lowering.attention.launches.hopper"
+_PORTABLE = "jaxattn.lowering.attention.launches.portable"
 
 FORWARD = Registry(
     [

@@ -51,7 +51,7 @@ class Layout:
             problem.head_dim,
             problem.value_dim,
             # Folding adds a rounding error that only fp32 results would show.
-            folded=positive and operands.lse_terms == 1 and problem.itemsize == 2,
+            folded=positive and operands.only_scaled and problem.itemsize == 2,
             # Triton's tf32 truncates its operands. Three bf16 products are nearly as fast, and more accurate.
             precision="ieee" if problem.exact or problem.itemsize == 2 else "bf16x3",
             fast_tanh=self.arch.platform == "cuda" and problem.itemsize == 2,

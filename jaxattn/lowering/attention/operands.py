@@ -82,9 +82,15 @@ class AttentionOperands(NamedTuple):
         return self.visibility.first_key is not None or self.visibility.q_segments is not None
 
     @property
+    def only_scaled(self) -> bool:
+        """Whether a score is just a factor times q·k, or times its tanh. Any field not named here may change that."""
+        harmless = ("scale", "softcap", "offset", "sinks", "dropout_")
+        return all(x is None or name.startswith(harmless) for name, x in self.scores._asdict().items())
+
+    @property
     def lse_terms(self) -> int:
         """Beside an addend such as -1e9, fp32 would lose the log of a row's sum. So that is kept apart."""
-        return 1 if self.scores.bias is None and self.scores.slopes is None else 2
+        return 1 if self.only_scaled else 2
 
 
 def map_arrays[Part: (Visibility, ScoreChanges)](function: Callable[[Any, tuple[str, ...]], Any], part: Part) -> Part:

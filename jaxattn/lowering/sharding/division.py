@@ -69,7 +69,7 @@ class Signature:
         """Whether some array has both, so that one mesh axis cannot cut both."""
         return any(name in axes.names and other in axes.names for axes in self.axes)
 
-    def wishes(self, specs: Sequence[Spec]) -> list[tuple[str, int, MeshAxes]]:
+    def sharded_axes(self, specs: Sequence[Spec]) -> list[tuple[str, int, MeshAxes]]:
         """How the arrays lie, from the first: the name, size and mesh axes of each sharded axis."""
         return [
             (name, size, over)
@@ -80,19 +80,19 @@ class Signature:
 
 
 class Division:
-    """Grants each wish as far as earlier ones allow. An array that lies otherwise is resharded."""
+    """Keeps each of the `sharded` axes so, as far as earlier ones allow. An array that lies otherwise is resharded."""
 
     def __init__(
-        self, signature: Signature, mesh: jax.sharding.AbstractMesh, wishes: Iterable[tuple[str, int, MeshAxes]]
+        self, signature: Signature, mesh: jax.sharding.AbstractMesh, sharded: Iterable[tuple[str, int, MeshAxes]]
     ) -> None:
         self.signature, self.mesh = signature, mesh
         self._over: dict[str, MeshAxes] = {}
-        self._wished: dict[tuple[str, int], MeshAxes] = {}
-        for name, size, wished in wishes:
-            self._wished.setdefault((name, size), wished)
+        self._given: dict[tuple[str, int], MeshAxes] = {}
+        for name, size, given in sharded:
+            self._given.setdefault((name, size), given)
             rivals = (over for other, over in self._over.items() if other != name and signature.meet(name, other))
             taken, granted = set[Any]().union(*rivals), tuple[Any, ...]()
-            for axis in wished:
+            for axis in given:
                 if axis not in taken and signature.can_cut(name, self._count((*granted, axis))):
                     granted += (axis,)
             if granted[: len(self.over(name))] == self.over(name):
@@ -154,8 +154,8 @@ class Division:
         """A short axis that the devices do not divide stays as it lies, as far as that agrees with its name."""
         over = self.over(name)
         if name and size % self._count(over):
-            wished = self._wished.get((name, size), ())
-            while over != wished[: len(over)] or size % self._count(over):
+            given = self._given.get((name, size), ())
+            while over != given[: len(over)] or size % self._count(over):
                 over = over[:-1]
         return over
 

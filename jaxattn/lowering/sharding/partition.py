@@ -45,7 +45,7 @@ def local_shape(x: jax.Array) -> tuple[int, ...]:
 
 def by_types(signature: Signature, avals: Sequence[Any]) -> Division:
     """The division over Explicit axes. Earlier operands have their way."""
-    return Division(signature, mesh_of(avals), signature.wishes(list(map(_spec, avals))))
+    return Division(signature, mesh_of(avals), signature.sharded_axes(list(map(_spec, avals))))
 
 
 def is_local(ctx: mlir.LoweringRuleContext) -> bool:
@@ -121,8 +121,8 @@ def lower_partitioned(
     everything, free = _refined(mesh)
 
     def partition(_mesh: Any, operands: Any, results: Any) -> Any:
-        wishes = signature.wishes([_decoded(x, free) for x in (*operands, *results)])
-        division = Division(signature, free, [wish for wish, _ in Counter(wishes).most_common()])
+        sharded = signature.sharded_axes([_decoded(x, free) for x in (*operands, *results)])
+        division = Division(signature, free, [axis for axis, _ in Counter(sharded).most_common()])
 
         def program(*arrays: jax.Array) -> list[jax.Array]:
             with jax.sharding.use_abstract_mesh(NO_MESH):

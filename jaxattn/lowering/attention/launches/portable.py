@@ -8,7 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn.configs.attention.portable import BLOCKS, Loop, PortableAttention, PortableAttentionGrad, block_loop
+from jaxattn.configs.attention.portable import (
+    BLOCKS,
+    Loop,
+    PortableAttention,
+    PortableAttentionGrad,
+    bias_splits,
+    block_loop,
+)
 from jaxattn.configs.tiles import cdiv
 from jaxattn.kernels.attention.portable import repair as repair_kernel
 from jaxattn.kernels.attention.portable import statistics as statistics_kernel
@@ -88,19 +95,23 @@ def bias_gradient(layout: Layout, d_out: jax.Array, stats: Statistics, shape: tu
     seen = None
     if problem.uneven:
         seen = layout.pairwise(visits.classify(operands, loop.own, loop.step)[0])
+    blocks, count = len(sharers) * cdiv(rows, loop.own) * cdiv(columns, loop.step), sharers.shape[1]
+    splits = bias_splits(blocks, count, layout.arch)
+    whole = planes == shape[:-2] and splits == 1
     [d_bias] = launch(
         attention_dbias,
-        len(sharers) * cdiv(rows, loop.own) * cdiv(columns, loop.step),
+        blocks * splits,
         layout.arch,
         compiler_options(layout.arch, loop.warps, loop.stages, 0),
         **_blockwise(layout, loop, d_out, stats),
         sharers=sharers,
-        count=sharers.shape[1],
+        count=count,
+        splits=splits,
         seen=seen,
-        d_bias=Output((*planes, rows, columns), operands.scores.bias.dtype if planes == shape[:-2] else jnp.float32),
+        d_bias=Output((*planes, splits, rows, columns), operands.scores.bias.dtype if whole else jnp.float32),
     )
     summed = tuple(axis for axis, size in enumerate(planes) if size != shape[axis])
-    return d_bias.sum(summed, keepdims=True).astype(operands.scores.bias.dtype) if summed else d_bias
+    return (d_bias if whole else d_bias.sum((*summed, -3), keepdims=True)).reshape(shape)
 
 
 def repair(layout: Layout, out: jax.Array, whole_tiles: bool) -> jax.Array:
