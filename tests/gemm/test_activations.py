@@ -134,6 +134,34 @@ def test_equal_values_with_different_custom_derivatives(how):
         assert_same(gradient(function), np.broadcast_to(slope * numbers(B).sum(1), A.shape))
 
 
+@every_way
+def test_a_flat_part_stops_an_infinite_cotangent(how):
+    got = jax.grad(lambda a: jnp.sqrt(gemm(a, B, activation="relu", implementation=how)).sum())(A)
+    product = numbers(A) @ numbers(B)
+    assert_same(got, np.where(product > 0, 0.5 / np.sqrt(np.abs(product)), 0) @ numbers(B).T)
+
+
+@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
+def test_second_derivative_where_the_slope_is_zero(outer):
+    hessian = outer(jax.grad(lambda a: gemm(a[None], B, activation=jnp.square).sum()))(jnp.zeros(8))
+    assert_same(hessian, 2 * numbers(B) @ numbers(B).T)
+
+
+def test_forward_mode_in_bfloat16():
+    a, b, da, db = (operand(seed, shape, size=0.4) for seed, shape in enumerate([(20, 24), (24, 48)] * 2))
+    got, plain = (
+        jax.jit(
+            lambda h=how: jax.jvp(functools.partial(gemm, activation="swiglu", implementation=h), (a, b), (da, db))
+        )()
+        for how in ("triton", "xla")
+    )
+    ahead, behind = (
+        oracle.gemm(numbers(a) + step * numbers(da), numbers(b) + step * numbers(db), activation="swiglu")
+        for step in (1e-6, -1e-6)
+    )
+    assert_accurate("tangent", got[1], plain[1], (ahead - behind) / 2e-6)
+
+
 def learned(beta, table, gate, up):
     return gate * jax.nn.sigmoid(beta * gate) * table[(up > 0).astype(int)] * up
 

@@ -54,7 +54,7 @@ CASES = {
     "few rows on sm90": Case((5, 520), 104, (H(16, 32, 128, 3), H(16, 16, 256, 2, 2)), options=T),
     "relu": Case((20, 64), 72, (H(64, 128, 64, 2),), bias="float16", options={"activation": "relu"}),
     "gelu": Case((3, 136), 40, (H(16, 64, 64, 2), P(splits=2)), options={"activation": "gelu"}),
-    "gelu, in pieces": Case((70, 64), 392, (H(), H(64, 192)), bias="float32", options={"activation": "gelu"}),
+    "in pieces": Case((70, 64), 392, (H(), H(64, 192), P(64, 256)), bias="float32", options={"activation": "gelu"}),
     "gelu in fp32": Case((20, 16), 20, dtype="float32", options={"activation": "gelu"}),
     "gelu_tanh": Case((20, 16), 20, dtype="float32", bias="bfloat16", options={"activation": "gelu_tanh"}),
     "silu, to fp32": Case((70, 64), 136, (H(128, 128),), options={"activation": "silu", "out_dtype": "float32"}),

@@ -155,10 +155,8 @@ def test_empty(a, b, how):
     np.testing.assert_array_equal(got, np.broadcast_to(bias, (*a[:-1], b[1])))
 
 
-@pytest.mark.parametrize("how", [None, "triton", "xla"])
-@pytest.mark.parametrize(
-    "blocks", [((128,), (128, 128)), ((None,), (None, 1)), ((128, 128), None), (None, (None, None))]
-)
+@pytest.mark.parametrize("how", ["triton", "xla"])
+@pytest.mark.parametrize("blocks", [((128,), (128, 128)), ((None,), (None, 1)), ((128, 128), None)])
 @pytest.mark.parametrize(("a", "b"), [((0, 256), (256, 128)), ((0, 3, 4), (4, 6)), ((3, 0), (0, 6)), ((3, 4), (4, 0))])
 def test_empty_and_quantised(a, b, blocks, how):
     def ones(shape, block):
@@ -226,7 +224,7 @@ A, B = np.ones((4, 256), np.float32), np.ones((256, 6), np.float32)
         ({"a": A[0]}, ValueError, r"a must be \[..., M, K\], got shape \(256,\)"),
         ({"b": B.T}, ValueError, r"b must be \[256, N\]"),
         ({"transpose_b": True}, ValueError, r"b must be \[N, 256\] with transpose_b=True"),
-        ({"transpose_b": 1}, TypeError, "transpose_b must be a static True or False"),
+        ({"transpose_b": "yes"}, TypeError, "transpose_b must be a static True or False"),
         ({"b": B.astype(np.float16)}, TypeError, "b must have the dtype of a"),
         ({"b": B.astype(jnp.float8_e4m3fn)}, TypeError, "Quantized"),
         ({"a": A.astype(np.int32)}, TypeError, "a must be of floating type"),

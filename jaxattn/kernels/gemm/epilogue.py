@@ -39,6 +39,16 @@ def inside(block: Block) -> tl.tensor:
 
 
 @triton.jit
+def cut(x: tl.tensor, WIDTH: tl.constexpr) -> tuple:
+    """Runs of at most `WIDTH` columns. In the layout of sm90's products no number leaves its register."""
+    if x.shape[1] <= WIDTH:
+        return (x,)
+    else:
+        left, right = x.reshape([x.shape[0], 2, x.shape[1] // 2]).permute(0, 2, 1).split()
+        return cut(left, WIDTH) + cut(right, WIDTH)
+
+
+@triton.jit
 def store(out: tl.tensor, x: tl.tensor, block: Block, slab: tl.tensor, m: tl.tensor) -> None:
     """Rounds `x` into its place in `out [slabs, m, n]`."""
     pointers = out + (slab.to(tl.int64) * m + block.rows[:, None]) * block.n + block.columns[None, :]

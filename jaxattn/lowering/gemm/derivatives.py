@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
+from jaxattn.lowering.functions.slopes import times_slope
 from jaxattn.lowering.gemm import plain
 from jaxattn.lowering.gemm.operands import GemmOperands, GemmOptions, plain_dtype
 from jaxattn.lowering.primitive import Call, Op, sum_to
@@ -34,7 +35,7 @@ def jvp(op: Op, primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) 
     with_slopes = replace(call, options=replace(options, activation=fused[0]))
     out, *slopes = op.bind(operands._replace(arrays=fused[1]), with_slopes)
     inputs = plain.halves(_product_tangent(op, operands, moving, call, dtype, out), options)
-    terms = [slope.astype(jnp.float32) * x.astype(jnp.float32) for slope, x in zip(slopes, inputs, strict=True)]
+    terms = [times_slope(slope, x) for slope, x in zip(slopes, inputs, strict=True)]
     return [out], [sum(terms[1:], terms[0]).astype(out.dtype)]
 
 

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from jaxattn.kernels.gemm.epilogue import Block, store
+from jaxattn.kernels.gemm.epilogue import Block, cut, store
 from jaxattn.kernels.gemm.hopper.loader import load
 from jaxattn.kernels.gemm.hopper.main_loop import main_loop
 from jaxattn.kernels.gemm.hopper.records import ROWS, BothScales, Queue, first_column, numbers
@@ -21,20 +21,10 @@ def _allocate(
 
 
 @gluon.jit
-def _chunks(x: gl.tensor, WIDTH: gl.constexpr) -> tuple:
-    """Cuts `x` into runs of `WIDTH` columns. No number leaves its register."""
-    if x.shape[1] == WIDTH:
-        return (x,)
-    else:
-        left, right = x.reshape([ROWS, 2, x.shape[1] // 2]).permute(0, 2, 1).split()
-        return _chunks(left, WIDTH) + _chunks(right, WIDTH)
-
-
-@gluon.jit
 def _store_staged(
     x: gl.tensor, out: tma.tensor_descriptor, staging: gl.shared_memory_descriptor, place: gl.tuple, stored: gl.tensor
 ) -> gl.tensor:
-    chunks = _chunks(x.to(staging.dtype), staging.shape[2])
+    chunks = cut(x.to(staging.dtype), staging.shape[2])
     for i in gl.static_range(len(chunks)):
         buffer = stage(staging, stored + i)
         tma.store_wait(staging.shape[0] - 1)
@@ -61,7 +51,7 @@ def _multiply(
         sums = main_loop(queue, n, tile, scales, grid, GROUP, plan)
         n += tile.stop - tile.first
         for part in gl.static_range(len(plan.widths)):
-            pieces = [_chunks(x, min(x.shape[1], plan.piece)) for x in sums[part :: len(plan.widths)]]
+            pieces = [cut(x, plan.piece) for x in sums[part :: len(plan.widths)]]
             for piece in gl.static_range(len(pieces[0])):
                 row, column = tile.row + GROUP * ROWS, first_column(tile, grid, part, plan) + piece * plan.piece
                 block = _block(tile, row, column, pieces[0][piece], grid, plan)

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from jaxattn.formats import Format
 from jaxattn.kernels.chiplets import chiplet_order
-from jaxattn.kernels.gemm.epilogue import Block, store
+from jaxattn.kernels.gemm.epilogue import Block, cut, store
 from jaxattn.kernels.gemm.portable.loader import Cursor, Matrix, load, open_at, scaled
 from jaxattn.kernels.gemm.scheduler import Grid, Tile, locate
 
@@ -21,6 +21,8 @@ class Plan(NamedTuple):
     """A step takes so many blocks of K side by side. That gives every warp work when a tile is too small to share."""
     halves: int
     """Of the weights, for each column of the result: 2 in a gated product, and otherwise 1."""
+    piece: int
+    """The epilogue takes so many columns at a time."""
     whole_steps: bool
     transpose_a: bool
     transpose_b: bool
@@ -76,7 +78,10 @@ def gemm(
     width = plan.halves * grid.n
     x = open_at(a, tile.example, rows[:, None], tile.row_stop, a_depths, grid.m, grid.k, plan.transpose_a)
     w = open_at(b, tile.example, columns[None, :], grid.n, b_depths, width, grid.k, not plan.transpose_b)
-    block = Block(tile.example, rows, columns, tile.row_stop, grid.n)
-    results = EPILOGUE(_main_loop(x, w, tile, grid.n, plan), block, inputs, FUNCTION)
-    for i in tl.static_range(len(out)):
-        store(out[i], results[i], block, tile.slab, grid.m)
+    pieces = [cut(sums, plan.piece) for sums in _main_loop(x, w, tile, grid.n, plan)]
+    for piece in tl.static_range(len(pieces[0])):
+        columns = tile.column + piece * plan.piece + tl.arange(0, plan.piece)
+        block = Block(tile.example, rows, columns, tile.row_stop, grid.n)
+        results = EPILOGUE([half[piece] for half in pieces], block, inputs, FUNCTION)
+        for i in tl.static_range(len(out)):
+            store(out[i], results[i], block, tile.slab, grid.m)

@@ -12,8 +12,6 @@ from jaxattn.configs.tiles import cdiv
 from jaxattn.kernels.gemm.hopper.kernel import gemm_sm90
 from jaxattn.kernels.gemm.hopper.records import ROWS, BothScales, Plan
 from jaxattn.kernels.hopper import shared_layout
-from jaxattn.lowering.functions.elementwise import ROUTINES
-from jaxattn.lowering.functions.records import Function
 from jaxattn.lowering.gemm.launches.product import BaseProduct, Epilogue
 from jaxattn.lowering.gemm.operands import values
 from jaxattn.lowering.runtime.launch import launch
@@ -40,7 +38,7 @@ class Product(BaseProduct):
             transpose_b=problem.transpose_b,
             column_scales=problem.b_scales == "column",
             together=1 if config.block_n == 256 else halves * len(widths),
-            piece=64 if len(out) > 1 or _is_long(epilogue.function) else widths[0],
+            piece=epilogue.piece(widths[0]),
             staged=len(staged),
         )
 
@@ -62,11 +60,6 @@ class Product(BaseProduct):
             plan=plan,
             **epilogue.arguments,
         )
-
-
-def _is_long(function: Function | None) -> bool:
-    """Whether it would spill on a whole part. ptxas interleaves all of the elements, unless stores lie between them."""
-    return function is not None and sum(20 if step.op in ROUTINES else 1 for step in function.steps) > 24
 
 
 def _descriptor(x: Any, shape: tuple[int, ...], block: tuple[int, ...]) -> Descriptor:

@@ -26,6 +26,7 @@ class Product(BaseProduct):
             block_k=config.block_k,
             slices=config.slices,
             halves=halves,
+            piece=epilogue.piece(config.block_n // halves),
             whole_steps=problem.k % config.step == 0,
             transpose_a=problem.transpose_a,
             transpose_b=problem.transpose_b,

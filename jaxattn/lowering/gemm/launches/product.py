@@ -18,6 +18,7 @@ from jaxattn.kernels.gemm.epilogue import ActivationInputs, activated, biased
 from jaxattn.kernels.gemm.scales import Scales
 from jaxattn.kernels.gemm.scheduler import Grid
 from jaxattn.kernels.gemm.splits import gemm_sum_splits
+from jaxattn.lowering.functions.elementwise import ROUTINES
 from jaxattn.lowering.functions.records import Function
 from jaxattn.lowering.functions.tracing import loadable
 from jaxattn.lowering.gemm.operands import GemmOperands, GemmOptions
@@ -41,6 +42,16 @@ class Epilogue(NamedTuple):
     def arguments(self) -> dict[str, Any]:
         """`run` stands alone, because inside a record its source would not reach Triton's cache key."""
         return {"EPILOGUE": self.run, "inputs": self.inputs, "FUNCTION": self.function}
+
+    def piece(self, columns: int) -> int:
+        """How many of a tile's `columns` to finish and store at a time.
+
+        Compilers interleave all the elements between two stores, so a long function on a whole tile spills.
+        """
+        if self.function is None:
+            return columns
+        length = sum(20 if step.op in ROUTINES else 1 for step in self.function.steps)
+        return min(columns, 64) if length > 24 or len(self.function.outputs) > 1 else columns
 
 
 @dataclass(frozen=True)
