@@ -7,8 +7,11 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 # XLA would try to tile each CPU kernel first, which is a fifth of its compile time.
 # On a GPU it would time candidates for each product, which takes minutes when a dozen processes share the card.
-QUICK = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
-os.environ.setdefault("XLA_FLAGS", f"--xla_backend_extra_options=xla_cpu_disable_tiled_emitter {QUICK}")
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_extra_options=xla_cpu_disable_tiled_emitter"
+    " --xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false",
+)
 # Before NumPy starts: on the interpreter's small products, BLAS threads spend their time waiting for each other.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
