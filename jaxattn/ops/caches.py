@@ -57,9 +57,14 @@ def by_token(x: jax.Array | Quantized) -> tuple[jax.Array, jax.Array | None, int
     return x.values, scales, group
 
 
+def too_long(tokens: Any) -> bool:
+    """A symbolic size passes: only plain JAX takes one."""
+    return not jax.export.is_symbolic_dim(tokens) and tokens > MAX_LENGTH
+
+
 def check_pages(name: str, x: jax.Array | Quantized, *, any_size: bool = False) -> None:
     if x.ndim != 4 or (0 in x.shape[1:] and not any_size):
         least = "" if any_size else ", with the last three at least 1"
         raise ValueError(f"{name} must have shape [P, page_size, Hkv, D]{least}, got {x.shape}")
-    if not jax.export.is_symbolic_dim(tokens := x.shape[0] * x.shape[1]) and tokens > MAX_LENGTH:
+    if too_long(x.shape[0] * x.shape[1]):
         raise ValueError(f"{name} may hold up to {MAX_LENGTH} tokens, got shape {x.shape}")

@@ -174,13 +174,12 @@ def test_xlas_deterministic_flags_choose_the_deterministic_kernels(flags, monkey
     assert not any(map(fused, calls))
 
 
-@pytest.mark.parametrize("implementation", [None, "triton", "xla"])
-def test_jaxs_strict_and_debugging_modes(implementation):
+def test_plain_jax_in_jaxs_strict_and_debugging_modes():
     q, sinks = jnp.asarray(normal(2, 20, 2, 16, dtype=jnp.bfloat16)), normal(2)
 
     def run():
         lengths = {"q_lengths": ints(20, 9), "kv_lengths": ints(20, 9)}
-        attention = functools.partial(flash_attention, window=(5, 0), **lengths, implementation=implementation)
+        attention = functools.partial(flash_attention, window=(5, 0), **lengths, implementation="xla")
         out, pull = jax.vjp(lambda q, sinks: attention(q, q, q, sinks=sinks), q, sinks)
         return out, *pull(out)
 

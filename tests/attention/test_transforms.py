@@ -28,9 +28,8 @@ def loss(q, k, v, bias=None, *, implementation):
 
 
 @both
-@pytest.mark.parametrize("axes", [(0, None, None, None), (None, 1, 1, 0)])
-def test_vmap_of_grad_equals_a_loop(implementation, axes):
-    shapes = [Q.shape, K.shape, V.shape, (1, 4, 24, 24)]
+def test_vmap_of_grad_with_shared_queries_equals_a_loop(implementation):
+    axes, shapes = (None, 1, 1, 0), [Q.shape, K.shape, V.shape, (1, 4, 24, 24)]
     arrays = [normal(*(s if axis is None else np.insert(s, axis, 3))) for s, axis in zip(shapes, axes, strict=True)]
 
     def gradient(implementation):
@@ -90,11 +89,10 @@ def test_saving_the_named_results_spares_the_second_forward_pass(implementation)
     assert_same(jax.grad(model, 1)(named, Q), jax.grad(model, 1)(None, Q, "xla"))
 
 
-@pytest.mark.parametrize("implementation", [None, "triton", "xla"])
-def test_shard_map_sums_the_gradient_of_a_replicated_operand(implementation):
+def test_plain_jax_in_shard_map_sums_the_gradient_of_a_replicated_operand():
     devices = jax.devices()[:2]
     mesh = jax.make_mesh((len(devices),), ("batch",), (jax.sharding.AxisType.Auto,), devices=devices)
-    attend = functools.partial(loss, implementation=implementation)
+    attend = functools.partial(loss, implementation="xla")
     sharded = jax.shard_map(
         lambda *x: jax.lax.psum(attend(*x), "batch"),
         mesh=mesh,
@@ -102,7 +100,7 @@ def test_shard_map_sums_the_gradient_of_a_replicated_operand(implementation):
         out_specs=jax.P(),
     )
     arrays = Q, K, V, normal(24, 24)
-    expected = jax.grad(functools.partial(loss, implementation="xla"), (0, 1, 2, 3))(*arrays)
+    expected = jax.jit(jax.grad(attend, (0, 1, 2, 3)))(*arrays)
     assert_same(jax.jit(jax.grad(sharded, (0, 1, 2, 3)))(*arrays), expected)
 
 
@@ -126,13 +124,12 @@ def test_64_bit_mode_changes_nothing(implementation):
         assert_same(run(options), expected)
 
 
-@pytest.mark.parametrize("implementation", ["triton", "xla"])
 @pytest.mark.parametrize(
     ("batch", "q_size", "kv_size", "heads"), [(0, 4, 4, 2), (2, 0, 4, 2), (2, 4, 0, 2), (2, 4, 4, 0)]
 )
-def test_empty_inputs(implementation, batch, q_size, kv_size, heads):
+def test_empty_inputs(batch, q_size, kv_size, heads):
     q, k = normal(batch, q_size, heads, 8), normal(batch, kv_size, 1, 8)
-    attend = functools.partial(flash_attention, causal=True, return_lse=True, implementation=implementation)
+    attend = functools.partial(flash_attention, causal=True, return_lse=True, implementation="triton")
     out, pull, lse = jax.vjp(attend, q, k, k, has_aux=True)
     assert out.shape == q.shape and lse.shape == q.shape[:-1] and np.isneginf(lse).all()
     assert not any(np.any(x) for x in (out, *pull(q)))

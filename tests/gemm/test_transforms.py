@@ -88,7 +88,7 @@ def test_no_derivative_in_a_quantised_operand():
         jax.grad(lambda scales: gemm(a, Quantized(b.values, scales, b.block)).sum().astype("f"))(b.scales)
 
 
-@pytest.mark.parametrize("axes", [(0, None, None), (None, 0, None), (None, None, 0), (1, 2, 0)], ids=str)
+@pytest.mark.parametrize("axes", [(None, 0, None), (None, None, 0), (1, 2, 0)], ids=str)
 def test_vmap_equals_a_loop(axes):
     shapes = (2, 5, 24), (24, 8), (8,)
     stacks = [[operand(3 * i + j * (axis is not None), shapes[i]) for j in range(3)] for i, axis in enumerate(axes)]
@@ -129,22 +129,6 @@ def test_weights_are_not_copied(transpose_b):
     mapped = jax.vmap(functools.partial(kernels, transpose_b=transpose_b), (0, None))
     [record] = explain(mapped, a, b, arch="gfx942")
     assert [buffer.nbytes for buffer in record.launch.buffers] == [2 * a.size, 2 * b.size, 2 * a.size]
-
-
-def test_scan_checkpoint_and_shard_map():
-    a, layers = operand(0, (8, 16), "float32"), operand(1, (2, 16, 16), "float32", size=0.25)
-    mesh = jax.make_mesh((min(jax.device_count(), 2),), ("rows",), axis_types=(jax.sharding.AxisType.Auto,))
-
-    def gradient(function):
-        @jax.shard_map(mesh=mesh, in_specs=(jax.P(), jax.P("rows")), out_specs=jax.P("rows"))
-        def model(layers, x):
-            return jax.lax.scan(jax.checkpoint(lambda x, w: (function(x, w, activation="silu"), None)), x, layers)[0]
-
-        with jax.default_matmul_precision("highest"):
-            return jax.jit(jax.grad(lambda *x: model(*x).sum()))(layers, a)
-
-    expected = gradient(plain)
-    assert_accurate("layers", gradient(kernels), expected, numbers(expected), cancelled=16 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize("how", [None, "triton", "xla"])

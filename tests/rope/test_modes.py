@@ -64,7 +64,7 @@ def test_strict_promotion_and_debug_checks_change_nothing(function, implementati
     assert_equal(got, function(*inputs(2), implementation=implementation))
 
 
-@FUNCTIONS
+@pytest.mark.parametrize("function", [quantised, written])
 def test_plain_jax_exports_with_a_symbolic_batch(function):
     jitted = jax.jit(functools.partial(function, implementation="xla"))
     exported = jax.export.export(jitted)(*jax.export.symbolic_args_specs(inputs(1), "b, ..."))

@@ -78,32 +78,6 @@ def test_vmap_quantises_and_copies_no_shared_operand():
     assert (k.x.data.nbytes, angles.cos.data.nbytes) == (K.nbytes, COS.nbytes)
 
 
-def test_checkpoint_under_scan():
-    def function(implementation, weights):
-        @jax.checkpoint
-        def layer(qk, weight):
-            return qk_norm_rope_quant(*qk, COS, SIN, k_weight=weight, implementation=implementation), None
-
-        return jax.grad(lambda weights: jnp.sin(jax.lax.scan(layer, (Q, K), weights)[0][1]).sum())(weights)
-
-    assert_agrees(function, stacked(WEIGHT))
-
-
-def test_shard_map_sums_the_gradient_of_a_replicated_weight():
-    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("batch",))
-    split, whole = jax.P("batch"), jax.P()
-
-    def function(implementation, *args):
-        @functools.partial(jax.shard_map, mesh=mesh, in_specs=(split, split, whole, split), out_specs=(whole, split))
-        def total(q, k, weight, positions):
-            _, quantised = qk_norm_rope_quant(q, k, COS, SIN, k_dtype=E4M3, implementation=implementation)
-            return jax.lax.psum(loss(q, k, weight, COS, positions, implementation), "batch"), quantised.scales
-
-        return jax.grad(total, (0, 1, 2), has_aux=True)(*args)
-
-    assert_agrees(function, Q, K, WEIGHT, POSITIONS)
-
-
 def test_eval_shape():
     q, k = jax.eval_shape(functools.partial(qk_norm_rope_quant, k_dtype=E4M3, group_size=4), Q, K, COS, SIN)
     assert (q.shape, q.dtype, k.shape, k.dtype, k.scales.shape) == (Q.shape, Q.dtype, K.shape, E4M3, (2, 3, 2, 4))

@@ -28,7 +28,7 @@ def attention(operands: AttentionOperands, options: AttentionOptions) -> tuple[j
     if kv_length is not None:
         real = (jnp.arange(k.shape[-3]) < kv_length[..., None])[..., None, None]
         k, v = jnp.where(real, k, 0), jnp.where(real, v, 0)
-    if size <= CHUNK:
+    if not jax.export.is_symbolic_dim(size) and size <= CHUNK:
         return _chunk(operands._replace(kv=DenseKV(Cache(k), Cache(v))), options, jnp.arange(size, dtype=jnp.int32))
 
     # The last chunk repeats the last query, and the repeats are cut off.

@@ -53,7 +53,7 @@ def main_operands(q: Any, k: Any, v: Any, deterministic: Any) -> tuple[Cache, De
     for name, x in (("q", q), ("v", v)):
         if x.shape[-1] == 0:
             raise ValueError(f"{name} must have a head dim of at least 1, got shape {x.shape}")
-        if x.shape[-3] > MAX_LENGTH:
+        if caches.too_long(x.shape[-3]):
             raise ValueError(f"{name} may have up to {MAX_LENGTH} tokens a sequence, got {x.shape[-3]}")
     rows, scales, groups = zip(*map(caches.by_token, (q, k, v)), strict=True)
     for name, x in zip("qkv", rows, strict=True):

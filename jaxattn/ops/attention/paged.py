@@ -78,7 +78,7 @@ def paged_attention(
             f"block_table must have shape [{rows}, max_pages] to match q {queries.shape}, got {table.shape}"
         )
     batch, capacity, q_size = table.shape[:1], table.shape[1] * k.shape[1], queries.shape[-3]
-    if capacity > MAX_LENGTH:
+    if caches.too_long(capacity):
         raise ValueError(f"block_table may list up to {MAX_LENGTH} tokens a sequence, got {capacity}")
 
     if (known := check.on_host(kv_lengths)) is not None and known.dtype.kind in "iu" and (known > capacity).any():
@@ -154,7 +154,7 @@ def sparse_attention(
         raise ValueError(f"q must have shape [T, H, D], with D at least 1, got {queries.shape}")
     if rows.shape[1:] != queries.shape[-1:]:
         raise ValueError(f"kv must have shape [N, {queries.shape[-1]}] to match q {queries.shape}, got {rows.shape}")
-    if rows.shape[0] > MAX_LENGTH:
+    if caches.too_long(rows.shape[0]):
         raise ValueError(f"kv may have up to {MAX_LENGTH} rows, got shape {rows.shape}")
     table = check.places("indices", indices)
     if table.ndim != 2 or table.shape[0] != queries.shape[0]:

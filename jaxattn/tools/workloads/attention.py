@@ -110,7 +110,7 @@ class Attention(Workload):
     @functools.cached_property
     def kv_lengths(self) -> np.ndarray:
         low, high = self.lengths or (self.kv_len, self.kv_len)
-        return np.random.default_rng(0).integers(low, high + 1, self.batch)
+        return np.random.default_rng(0).integers(low, high + 1, self.batch).clip(max=self.kv_len)
 
     @functools.cached_property
     def documents(self) -> list[list[int]]:

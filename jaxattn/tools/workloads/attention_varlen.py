@@ -49,7 +49,7 @@ class Varlen(Attention):
     def forward(self, x: Arrays, **how: Any) -> Any:
         batch, length = x["q"].shape[:2]
         q, k, v = (x[name].reshape(batch * length, *x[name].shape[2:]) for name in "qkv")
-        options = self.keywords(x) | {"causal": self.causal, "dropout_rate": self.dropout}
+        options: dict[str, Any] = self.keywords(x) | {"causal": self.causal, "dropout_rate": self.dropout}
         options["dropout_key"] = x.get("dropout_key")
         out = flash_attention_varlen(q, k, v, x["cu_seqlens"], x["cu_seqlens"], **options, **how)
         return out.reshape(batch, length, *out.shape[1:])
