@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -33,4 +34,4 @@ x = np.ones((4, 1, 8), np.float32)
 jaxattn.flash_attention(x, x, x), jaxattn.gemm(x[:, 0], x[:, 0].T, activation="swiglu")
 assert "triton" not in sys.modules
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    subprocess.run([sys.executable, "-c", script], env=os.environ | {"JAX_PLATFORMS": "cpu"}, check=True)

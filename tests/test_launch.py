@@ -162,6 +162,7 @@ def test_a_launch_that_does_not_match_its_code_object_is_refused(options, error,
         jax.jit(lambda x: apply(x, **options)).trace(X).lower(lowering_platforms=("rocm",))
 
 
+@pytest.mark.lowering("rocm")
 @pytest.mark.parametrize(("size", "buffers"), [(2**29 - 4, 2), (2**29, 1)])
 def test_only_arrays_under_2_gib_get_buffer_loads(size, buffers):
     x = jax.ShapeDtypeStruct((size,), jnp.float32)

@@ -70,7 +70,7 @@ def test_a_program_carries_its_binary_and_names_no_file(arch):
     assert digest(code).encode() in rest and b".version" not in rest and b".hsaco" not in rest
 
 
-@pytest.mark.parametrize("arch", ["gfx942", "sm90"])
+@pytest.mark.parametrize("arch", [*on("gfx942"), "sm90"])
 def test_a_damaged_cache_is_compiled_again_to_the_same_binary(arch, tmp_path, monkeypatch):
     """So processes with caches of their own make the same program, and can share JAX's."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
@@ -85,6 +85,7 @@ def test_a_damaged_cache_is_compiled_again_to_the_same_binary(arch, tmp_path, mo
     assert hits == [False, True, False, False]
 
 
+@pytest.mark.lowering("cuda")
 def test_a_cuda_12_install_gets_code_from_the_cuda_12_assembler(monkeypatch):
     """Its driver would refuse any other."""
     launch, keys = launch_on("sm90"), set()
@@ -148,6 +149,7 @@ def test_a_later_process_compiles_nothing(arch, tmp_path):
     assert not (tmp_path / "unused").exists()
 
 
+@pytest.mark.lowering("rocm")
 def test_the_key_follows_source_options_target_and_toolchain(monkeypatch):
     [record] = jaxattn.explain(product, X, X, arch="gfx942")
     launch = record.launch

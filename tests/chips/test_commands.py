@@ -26,7 +26,10 @@ def test_the_typical_calls_reach_every_op():
         }
 
 
-@pytest.mark.parametrize(("arch", "suffix", "threads"), [("gfx950", ".hsaco", 256), ("sm80", ".cubin", 128)])
+@pytest.mark.parametrize(
+    ("arch", "suffix", "threads"),
+    [pytest.param("gfx950", ".hsaco", 256, marks=pytest.mark.lowering("rocm")), ("sm80", ".cubin", 128)],
+)
 def test_inspect_prints_and_dumps_a_kernel(arch, suffix, threads, tmp_path):
     result = run("inspect", "--arch", arch, "--shape", "m=32,n=32,k=64", "--dump", tmp_path / "new")
     assert result.exit_code == 0, result.output

@@ -65,12 +65,13 @@ def integers(x, i, j):
 
 
 def casts(x, i, j):
+    """A NaN's bits are left out, since each backend rounds to a NaN of its own."""
     dtypes = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "float16", "bfloat16", "float32")
     half = x.astype("bfloat16")
     return {
         **{dtype: [value.astype(dtype) for value in (x, i, i > 0, i.astype("uint32"), half)] for dtype in dtypes},
         "narrow arithmetic": [half * half, half + 3, -half, jnp.maximum(half, 1), x.astype("float16") * 2],
-        "bits": [half.view("int16"), jnp.clip(i, 2**29, 2**30).view("float32")],
+        "bits": [jnp.where(half == half, half.view("int16"), 0), jnp.clip(i, 2**29, 2**30).view("float32")],
         "constants": [1.5, -0.0, jnp.nan, -jnp.inf, 7, True, jnp.uint32(2**32 - 1), jnp.bfloat16(0.1)],
     }
 

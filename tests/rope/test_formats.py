@@ -34,6 +34,7 @@ def test_every_code_widens_exactly(name):
     assert np.nanmax(got) == formats.of(name).largest
 
 
+@pytest.mark.lowering("rocm")
 @NARROW
 def test_widening_compiles_where_the_format_is_not_native(name):
     [record] = launches_in(jax.make_jaxpr(lambda x: widened(x, architecture("gfx90a")))(np.zeros(256, name)).jaxpr)

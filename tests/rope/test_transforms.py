@@ -126,7 +126,7 @@ def test_forward_mode_needs_plain_jax():
         (TypeError, "positions must be of integer type", {"positions": POSITIONS * 1.0}),
         (ValueError, r"k_weight must have shape \(16,\)", {"k_weight": WEIGHT[:8]}),
         (ValueError, "rotate must be", {"rotate": "middle"}),
-        (TypeError, "interleaved must be a static", {"interleaved": 1}),
+        (TypeError, "interleaved must be a static", {"interleaved": "yes"}),
         (ValueError, "eps must be 0 or more", {"eps": -1.0}),
         (ValueError, "needs norm=True", {"eps": 1e-5, "norm": False}),
         (TypeError, "q_dtype must be float8_e4m3fn or", {"q_dtype": jnp.float8_e5m2}),
