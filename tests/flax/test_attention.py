@@ -131,6 +131,20 @@ def test_layers_that_are_given_the_same_lengths_keep_their_own(share):
         assert_as_expected(got, layer, {})
 
 
+def test_strict_promotion_changes_nothing():
+    layer = make(dtype=jnp.float16, **EVERYTHING)
+    layer.init_cache(X.shape)
+
+    def run(layer):
+        out, pull = jax.vjp(lambda x: layer(x, positions=POSITIONS, lengths=np.array([12, 12])), X)
+        return out, layer(X, lengths=np.array([12, 12]), decode=True), pull(out)
+
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        out, cached, _ = jax.jit(run)(layer)
+    assert_as_expected(out, layer, EVERYTHING, positions=POSITIONS)
+    assert_as_expected(cached, layer, EVERYTHING)
+
+
 def test_portable_reaches_every_op():
     def run(x):
         options = {"dtype": jnp.bfloat16, "implementation": "portable", "rngs": nnx.Rngs(0)}

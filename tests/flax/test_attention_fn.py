@@ -8,7 +8,7 @@ from flax import linen, nnx
 
 import jaxattn
 from jaxattn.flax import attention_fn
-from tests.accuracy import assert_accurate
+from tests.accuracy import assert_accurate, assert_same
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(2, 8, 16)).astype(np.float32)
@@ -91,6 +91,18 @@ def test_dropout_keeps_its_share_and_is_broadcast_on_request(broadcast):
     assert set(np.unique(kept.round(4))) == {0, 1} and abs(kept.mean() - 0.75) < 0.03
     assert np.array_equal(kept[0], kept[1]) == np.array_equal(kept[:, :, 0], kept[:, :, 1]) == broadcast
     assert not np.array_equal(kept, run(jax.random.key(1)))
+
+
+def test_strict_promotion_changes_nothing():
+    q = X.reshape(2, 8, 2, 8).astype(jnp.float16)
+    options = {"mask": VALID[:, None, None], "bias": X[0, :, :8], "is_causal": True}
+
+    def run():
+        return jax.jit(jax.value_and_grad(lambda q: attention_fn(q, q, q, **options).sum(dtype=jnp.float32)))(q)
+
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        got = run()
+    assert_same(got, run())
 
 
 def test_precision_reaches_the_op():
