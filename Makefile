@@ -23,17 +23,21 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Both releases of jax take the same sample, so the second finds its kernels in Triton's cache.
 lowering:
-	scripts/check-lowering cuda oldest
-	scripts/check-lowering rocm oldest
-	scripts/check-lowering cuda newest
-	scripts/check-lowering rocm newest
+	scripts/check-lowering cuda13 newest $(WORKERS)
+	scripts/check-lowering cuda13 oldest $(WORKERS)
+	scripts/check-lowering rocm7 newest $(WORKERS)
+	scripts/check-lowering rocm7 oldest $(WORKERS)
+	scripts/check-lowering cuda12 oldest tests/chips/test_toolkit.py
 
 manual: .venv/installed
 	$(BIN)/pytest --quiet --numprocesses logical --maxprocesses 4 --dist loadgroup tests/manual
 
-sweep: .venv/installed
-	SWEEP=all $(BIN)/pytest --quiet --numprocesses logical --maxprocesses 8 tests/chips/test_sweep.py
+sweep: export SWEEP = all
+sweep: WORKERS = --numprocesses logical --maxprocesses 8
+sweep: .venv/installed lowering
+	$(BIN)/pytest --quiet $(WORKERS) -m "not lowering" tests/chips/test_sweep.py
 
 chart: .venv/installed
 	$(BIN)/python notebooks/speed_chart.py docs/speed.svg

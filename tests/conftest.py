@@ -1,3 +1,5 @@
+import collections
+import gc
 import importlib.util
 import os
 import tempfile
@@ -19,6 +21,8 @@ import hypothesis
 import jax
 import pytest
 
+from tests import sampling
+
 # The tuned tables of whoever runs the tests must not change them.
 NO_TABLES = tempfile.TemporaryDirectory()
 os.environ["JAXATTN_CONFIG_DIR"] = NO_TABLES.name
@@ -28,6 +32,10 @@ hypothesis.settings.load_profile("seeded")
 
 if jax.default_backend() == "cpu":  # These programs run once, so compiling them is most of the suite's time.
     jax.config.update("jax_disable_most_optimizations", True)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For the processes that tests start
+
+# JAX keeps a great many small objects, which the collector would walk again and again.
+gc.set_threshold(50_000)
 
 PLUGINS = {"cuda": ("jax_cuda13_plugin", "jax_cuda12_plugin"), "rocm": ("jax_rocm7_plugin",)}
 
@@ -39,7 +47,21 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(f"{item.module.__name__}.{item.callspec.params['name']}"))
     # `scripts/check-lowering` names a platform, and gets only that one's tests.
     if platform := os.environ.get("LOWERING_PLATFORM"):
-        items[:] = [item for item in items if any(mark.args == (platform,) for mark in item.iter_markers("lowering"))]
+        marked = [item for item in items if item.get_closest_marker("lowering")]
+        drawn = marked if sampling.WHOLE else one_case_of_each(marked)
+        items[:] = [item for item in drawn if any(mark.args == (platform,) for mark in item.iter_markers("lowering"))]
+
+
+def one_case_of_each(items):
+    cases = collections.defaultdict(list)
+    for item in items:
+        cases[item.function].append(item)
+    return [sampling.sample(each, 1, lambda item: item.nodeid)[0] for each in cases.values()]
+
+
+def pytest_terminal_summary(terminalreporter):
+    if "LOWERING_PLATFORM" in os.environ and not sampling.WHOLE:
+        terminalreporter.line(f"This was a sample. To repeat it: make lowering SEED={sampling.seed()}")
 
 
 def pytest_runtest_setup(item):

@@ -5,7 +5,6 @@ CI takes a sample. `make sweep` sets SWEEP=all.
 
 import functools
 import inspect
-import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -26,9 +25,9 @@ from jaxattn.tools.tuning import shapes
 from tests.accuracy import assert_accurate
 from tests.attention.cases import case, check
 from tests.gemm import oracle
+from tests.sampling import WHOLE, sample
 from tests.serving.cases import Batch
 
-WHOLE = os.environ.get("SWEEP") == "all"
 INSTINCT = ("gfx942", "gfx950", "gfx1250")
 AMD = (*INSTINCT, "gfx90a", "gfx1100", "gfx1201")
 OPERAND_LOADERS = (load_rows, gemm_loader.load, cache._load_piece)
@@ -113,9 +112,9 @@ def test_every_kernel(arch, calls):
 @pytest.mark.parametrize("calls", ["attention", "gemm", "fp8"])
 @pytest.mark.parametrize("arch", INSTINCT)
 def test_a_sample_of_kernels(arch, calls):
-    """Each chip starts at another place. For the other chips, the tests of each op's lowering are the sample."""
-    step = 17 if calls == "attention" else 5
-    assert_faultless(survey.kernels(arch, None, CALLS[calls], pytest.fail)[INSTINCT.index(arch) :: step])
+    """For the other chips, the tests of each op's lowering are the sample."""
+    kernels = survey.kernels(arch, None, CALLS[calls], pytest.fail)
+    assert_faultless(sample(kernels, 4, lambda kernel: f"{kernel.label} {kernel.name}"))
 
 
 @pytest.mark.lowering("rocm")

@@ -29,6 +29,7 @@ def mesh(request):
 
 def sharded_twin(layer, **options):
     """A layer that its annotations have placed, holding the parameters of `layer`."""
+    options |= {"kernel_init": nnx.initializers.zeros}  # Random numbers are slow to compile.
     twin = jax.jit(lambda: Attention(4, 24, 64, 20, 2, rngs=nnx.Rngs(0), **KERNELS, **options))()
     for (_, ours), (_, theirs) in zip(
         *(nnx.to_flat_state(nnx.state(x, nnx.Param)) for x in (twin, layer)), strict=True

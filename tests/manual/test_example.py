@@ -14,9 +14,12 @@ from tests.accuracy import assert_accurate
 
 pytest.importorskip("tokenizers")  # The environments of `make lowering` have none.
 
+from flax import nnx
+
 import finetune
 import generate
 import throughput
+from llama import Block, Llama
 from plain_layers import plain_layers
 from pretrained import CONFIG, FILES, WEIGHTS, Checkpoint
 
@@ -24,6 +27,7 @@ pytestmark = pytest.mark.manual
 
 PROMPTS = ["What is the capital of France?", "Name three colours of the rainbow, please."]
 STEPS = 8
+RATE = 1e-3
 
 
 def run(module, *arguments):
@@ -38,12 +42,44 @@ def checkpoint():
     return Checkpoint()
 
 
-@jax.jit
+@pytest.fixture(scope="module")
+def one_layer(checkpoint, tmp_path_factory):
+    """A folder with the model's embeddings and its first layer."""
+    folder, model = tmp_path_factory.mktemp("model"), checkpoint.load(jnp.float32, jnp.bfloat16)
+    del model.blocks[1:]
+    checkpoint.save(model, folder)
+    settings = json.loads((folder / CONFIG).read_text())
+    (folder / CONFIG).write_text(json.dumps(settings | {"num_hidden_layers": 1}))
+    return folder
+
+
+@pytest.fixture
+def compiled_by_block(monkeypatch):
+    """The 30 blocks share one program, and Python runs the loops round them. The commands' tests compile it all."""
+
+    def while_loop(condition, body, state):
+        while condition(state):
+            state = body(state)
+        return state
+
+    monkeypatch.setattr(Block, "__call__", nnx.jit(Block.__call__, static_argnames="decode"))
+    monkeypatch.setattr(Llama, "logits", jax.jit(Llama.logits))
+    monkeypatch.setattr(jax.lax, "while_loop", while_loop)
+    monkeypatch.setattr(generate, "generate", generate.generate.__wrapped__)
+
+
 def log_probabilities(model, tokens, segment_ids=None):
-    return jax.nn.log_softmax(model.logits(model(tokens, segment_ids=segment_ids)))
+    return np.asarray(jax.jit(jax.nn.log_softmax)(model.logits(model(tokens, segment_ids=segment_ids))))
 
 
-@pytest.mark.xdist_group("smollm2")
+def plain_twin(model, dtype):
+    options = {"dtype": dtype, "param_dtype": jnp.float32}
+    twin = nnx.eval_shape(lambda: Llama(model.config, plain_layers(), rngs=nnx.Rngs(0), **options))
+    nnx.update(twin, nnx.state(model, nnx.Param))
+    return twin
+
+
+@pytest.mark.usefixtures("compiled_by_block")
 def test_generation_and_packed_kernels_match_plain_jax(checkpoint):
     prompts, lengths = generate.encoded(checkpoint, PROMPTS, chat=True)
     with jax.default_matmul_precision("highest"):
@@ -55,14 +91,13 @@ def test_generation_and_packed_kernels_match_plain_jax(checkpoint):
         tokens, rows = np.pad(prompts, [(0, 0), (0, STEPS)]), np.arange(2)[:, None]
         places = lengths[:, None] + np.arange(STEPS)
         tokens[rows, places] = answers
-        plain = np.asarray(log_probabilities(checkpoint.load(jnp.float32, jnp.float32, plain_layers()), tokens))
+        plain = log_probabilities(plain_twin(model, jnp.float32), tokens)
         with jax.enable_x64():
-            exact = np.asarray(log_probabilities(checkpoint.load(jnp.float64, jnp.float32, plain_layers()), tokens))
+            exact = log_probabilities(plain_twin(model, jnp.float64), tokens)
 
         for block in model.blocks[1::19]:  # On a CPU these two are interpreted, and the rest run as plain JAX.
             block.attention.set_attributes(implementation="triton")
-        packed = tokens.reshape(1, -1), np.repeat([0, 1], tokens.shape[1])[None]
-        got = log_probabilities(model, *packed)
+        got = log_probabilities(model, tokens.reshape(1, -1), np.repeat([0, 1], tokens.shape[1])[None])
     assert_accurate("packed", got.reshape(exact.shape), plain, exact)
     # The scores are some of the log-probabilities, so they are held to the error that plain JAX has in any.
     cached = exact.astype(np.float32)
@@ -70,28 +105,25 @@ def test_generation_and_packed_kernels_match_plain_jax(checkpoint):
     assert_accurate("cached", cached, plain, exact)
 
 
-@pytest.mark.xdist_group("smollm2-training")
-def test_fine_tuning_learns_and_saves(checkpoint, tmp_path):
+@pytest.mark.xdist_group("one layer")
+def test_fine_tuning_learns_and_saves(one_layer, tmp_path):
     (tmp_path / "a.txt").write_text("The zorbix is a small blue animal.\r\nIt eats only pebbles.", encoding="utf-16")
     (tmp_path / "b.txt").write_text("Zorbixes sleep in old teapots.", encoding="utf-8")
     files, folder = sorted(tmp_path.glob("*.txt")), tmp_path / "tuned"
-    code, output = run(finetune, *files, "--steps", 4, "--length", 32, "--learning-rate", 1e-4, "--save", folder)
+    options = "--model", one_layer, "--steps", 4, "--length", 32, "--learning-rate", RATE, "--save", folder
+    code, output = run(finetune, *files, *options)
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert code == 0 and losses == sorted(losses, reverse=True) and losses[3] < 0.7 * losses[0], output
-    before, after = (each.load(jnp.float32, jnp.float32) for each in (checkpoint, Checkpoint(str(folder))))
+    before, after = (Checkpoint(str(each)).load(jnp.float32, jnp.float32) for each in (one_layer, folder))
     changes = jax.tree.leaves(jax.tree.map(lambda x, y: np.abs(np.asarray(x) - np.asarray(y)).max(), before, after))
-    assert min(changes) > 0 and max(changes) < 1e-3  # Every parameter moved, by about the rate a step.
+    assert min(changes) > 0 and max(changes) < 10 * RATE  # Every parameter moved, by about the rate a step.
     code, output = run(finetune, "--save", folder)
     assert code == 2 and "is not empty" in output
 
 
-def test_the_command_samples_from_a_local_folder_with_an_fp8_cache(checkpoint, tmp_path):
-    model = checkpoint.load(jnp.float32, jnp.bfloat16)
-    del model.blocks[1:]
-    checkpoint.save(model, tmp_path)
-    settings = json.loads((tmp_path / CONFIG).read_text())
-    (tmp_path / CONFIG).write_text(json.dumps(settings | {"num_hidden_layers": 1}))
-    options = "Once", "--model", tmp_path, "--fp8", "--no-chat", "--tokens", 4, "--temperature", 50
+@pytest.mark.xdist_group("one layer")
+def test_the_command_samples_from_a_local_folder_with_an_fp8_cache(one_layer):
+    options = "Once", "--model", one_layer, "--fp8", "--no-chat", "--tokens", 4, "--temperature", 50
     first, again, other = (run(generate, *options, "--seed", seed) for seed in (0, 0, 1))
     assert first[0] == 0 and first == again != other
 
