@@ -6,6 +6,7 @@ from jaxattn.configs.attention.latent import HopperLatentAttention
 from jaxattn.configs.attention.portable import PortableAttention, PortableAttentionGrad
 from jaxattn.configs.gemm.hopper import HopperGemm
 from jaxattn.configs.gemm.portable import PortableGemm
+from jaxattn.configs.norm import NormConfig
 from jaxattn.configs.pages import WritePagesConfig
 from jaxattn.configs.quantize import QuantizeConfig
 from jaxattn.configs.rope import RopeConfig
@@ -19,6 +20,7 @@ from jaxattn.ops.attention.paged import paged_attention, sparse_attention
 from jaxattn.ops.attention.ring import ring_attention
 from jaxattn.ops.attention.varlen import flash_attention_varlen
 from jaxattn.ops.gemm import gemm
+from jaxattn.ops.norm import rms_norm
 from jaxattn.ops.pages import page_slots, write_pages
 from jaxattn.ops.quantize import quantize
 from jaxattn.ops.rope import qk_norm_rope_quant, rope
@@ -36,6 +38,7 @@ __all__ = [
     "HopperAttentionGrad",
     "HopperGemm",
     "HopperLatentAttention",
+    "NormConfig",
     "PortableAttention",
     "PortableAttentionGrad",
     "PortableGemm",
@@ -57,6 +60,7 @@ __all__ = [
     "qk_norm_rope_quant",
     "quantize",
     "ring_attention",
+    "rms_norm",
     "rope",
     "sparse_attention",
     "tune",

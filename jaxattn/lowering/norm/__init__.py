@@ -1,0 +1,1 @@
+"""The primitives of `rms_norm`."""
