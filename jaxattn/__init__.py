@@ -6,6 +6,7 @@ from jaxattn.configs.attention.latent import HopperLatentAttention
 from jaxattn.configs.attention.portable import PortableAttention, PortableAttentionGrad
 from jaxattn.configs.gemm.hopper import HopperGemm
 from jaxattn.configs.gemm.portable import PortableGemm
+from jaxattn.configs.loss import LossConfig
 from jaxattn.configs.norm import NormConfig
 from jaxattn.configs.pages import WritePagesConfig
 from jaxattn.configs.quantize import QuantizeConfig
@@ -20,6 +21,7 @@ from jaxattn.ops.attention.paged import paged_attention, sparse_attention
 from jaxattn.ops.attention.ring import ring_attention
 from jaxattn.ops.attention.varlen import flash_attention_varlen
 from jaxattn.ops.gemm import gemm
+from jaxattn.ops.loss import linear_cross_entropy
 from jaxattn.ops.norm import rms_norm
 from jaxattn.ops.pages import page_slots, write_pages
 from jaxattn.ops.quantize import quantize
@@ -38,6 +40,7 @@ __all__ = [
     "HopperAttentionGrad",
     "HopperGemm",
     "HopperLatentAttention",
+    "LossConfig",
     "NormConfig",
     "PortableAttention",
     "PortableAttentionGrad",
@@ -54,6 +57,7 @@ __all__ = [
     "fp8_dtype",
     "gated",
     "gemm",
+    "linear_cross_entropy",
     "merge_attention",
     "page_slots",
     "paged_attention",

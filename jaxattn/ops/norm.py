@@ -13,10 +13,11 @@ from jaxattn.configs.norm import NormConfig
 from jaxattn.lowering.norm import plain
 from jaxattn.lowering.norm.operands import NormGradOperands, NormGradOptions, NormOperands, NormOptions
 from jaxattn.lowering.norm.primitive import backward_op, forward_op
-from jaxattn.lowering.primitive import sum_to, vary_together
+from jaxattn.lowering.primitive import vary_together
 from jaxattn.lowering.quantize.operands import FP8_DTYPES, Quantized, Scheme
 from jaxattn.ops import arguments
 from jaxattn.ops.derivatives import not_differentiable, reverse_only
+from jaxattn.ops.gradients import as_wanted, wanted_types
 
 _FLOAT_DTYPES = tuple(map(jnp.dtype, arguments.KERNEL_DTYPES))
 
@@ -82,9 +83,7 @@ def _fused_forward(
 ) -> Any:
     operands = custom_vjp_primal_tree_values(primals)
     normed, total = _fused(operands, options, implementation, config)
-    # Which gradients are wanted, and their types, are static. So they travel as the residuals' structure.
-    wanted = tuple(jax.typeof(x.value).to_ct_aval() if x is not None and x.perturbed else None for x in primals)
-    return (normed, total), {wanted: (operands.x if total is None else total, operands.weight)}
+    return (normed, total), {wanted_types(primals): (operands.x if total is None else total, operands.weight)}
 
 
 def _fused_backward(
@@ -107,8 +106,7 @@ def _fused_backward(
             config=config,
         )
     d_x, d_residual = (None if like is None else dx[dtypes.index(like.dtype)] for like in wanted[::2])
-    pairs = zip((d_x, d_weight, d_residual), wanted, strict=True)
-    return (NormOperands._make(None if gradient is None else sum_to(gradient, like) for gradient, like in pairs),)
+    return (NormOperands(*as_wanted((d_x, d_weight, d_residual), wanted)),)
 
 
 _fused.defvjp(_fused_forward, _fused_backward, symbolic_zeros=True)

@@ -1,0 +1,1 @@
+"""The primitive of `linear_cross_entropy`."""
