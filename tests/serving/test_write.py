@@ -38,6 +38,18 @@ def test_rows_are_copied_and_bad_slots_skipped(implementation):
 
 
 @both
+def test_operands_may_be_slices_of_larger_arrays(implementation):
+    def second_layer(pages, x):
+        return jaxattn.write_pages(pages[1], x[1], SLOTS, implementation=implementation), pages
+
+    layers = np.stack([-PAGES, PAGES])
+    with chip("sm90"):
+        got, kept = jax.jit(second_layer)(layers, np.stack([-X, X]))
+    np.testing.assert_array_equal(got, written(PAGES, X))
+    np.testing.assert_array_equal(kept, layers)
+
+
+@both
 @pytest.mark.parametrize("scheme", [((None,), E4M3), ((16,), FNUZ, E8M0)], ids=["rows", "groups"])
 def test_plain_rows_are_quantised_and_quantised_ones_copied(scheme, implementation):
     (pages, _), (x, _) = quantised(PAGES, *scheme), quantised(X, *scheme)

@@ -47,8 +47,7 @@ class Loss(Op):
     def axes(self, operands: LossOperands, call: Call) -> tuple[Any, Any]:
         tokens = tuple(f"tokens{axis}" for axis in range(operands.x.ndim - call.batch_rank - 1))
         w = ("vocabulary", None) if call.options.transpose_w else (None, "vocabulary")
-        # The labels stand for the logits, the one array with both: no mesh axis may cut the tokens and the vocabulary.
-        given = LossOperands._make([Axes(w), Axes(tokens), Axes((*tokens, "vocabulary")), Axes(tokens)])
+        given = LossOperands._make([Axes(w), Axes(tokens), Axes(tokens), Axes(tokens)])
         return given, LossResults(Axes(tokens), Axes(w, summed=tokens), Axes(tokens, summed=("vocabulary",)))
 
     def on_shard(self, operands: LossOperands, call: Call, division: Division, run: Run) -> LossResults:

@@ -66,8 +66,8 @@ class Signature:
         return parts == 1 or self.size(name) % (parts * self.grain(name)) == 0
 
     def meet(self, name: str, other: str) -> bool:
-        """Whether some array has both, so that one mesh axis cannot cut both."""
-        return any(name in axes.names and other in axes.names for axes in self.axes)
+        """Whether some array has both or sums over them, so that one mesh axis cannot cut both."""
+        return any({name, other} <= {*axes.names, *axes.summed} for axes in self.axes)
 
     def sharded_axes(self, specs: Sequence[Spec]) -> list[tuple[str, int, MeshAxes]]:
         """How the arrays lie, from the first: the name, size and mesh axes of each sharded axis."""
