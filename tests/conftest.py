@@ -33,9 +33,7 @@ hypothesis.settings.load_profile("seeded")
 if jax.default_backend() == "cpu":  # These programs run once, so compiling them is most of the suite's time.
     jax.config.update("jax_disable_most_optimizations", True)
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # For the processes that tests start
-
-# JAX keeps a great many small objects, which the collector would walk again and again.
-gc.set_threshold(50_000)
+    gc.set_threshold(50_000)  # JAX keeps a great many small objects, which the collector would walk again and again.
 
 PLUGINS = {"cuda": ("jax_cuda13_plugin", "jax_cuda12_plugin"), "rocm": ("jax_rocm7_plugin",)}
 
@@ -57,6 +55,10 @@ def one_case_of_each(items):
     for item in items:
         cases[item.function].append(item)
     return [sampling.sample(each, 1, lambda item: item.nodeid)[0] for each in cases.values()]
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # Collecting at exit takes so long that xdist interrupts its workers.
 
 
 def pytest_terminal_summary(terminalreporter):
