@@ -154,7 +154,7 @@ def test_the_key_follows_source_options_target_and_toolchain(monkeypatch):
     [record] = jaxattn.explain(product, X, X, arch="gfx942")
     launch = record.launch
     edited = triton.jit(launch.kernel.fn)
-    edited._unsafe_update_src(edited.src.replace("acc = sums", "acc = sums[::1]"))
+    edited._unsafe_update_src(edited.src + "    pass\n")
     others = [
         replace(launch, kernel=edited),
         replace(launch, options=tuple((dict(launch.options) | {"buffer_loads": False}).items())),
