@@ -22,6 +22,7 @@ from jaxattn.ops.attention.ring import ring_attention
 from jaxattn.ops.attention.varlen import flash_attention_varlen
 from jaxattn.ops.gemm import gemm
 from jaxattn.ops.loss import linear_cross_entropy
+from jaxattn.ops.mlp.dense import mlp
 from jaxattn.ops.norm import rms_norm
 from jaxattn.ops.pages import page_slots, write_pages
 from jaxattn.ops.quantize import quantize
@@ -59,6 +60,7 @@ __all__ = [
     "gemm",
     "linear_cross_entropy",
     "merge_attention",
+    "mlp",
     "page_slots",
     "paged_attention",
     "qk_norm_rope_quant",

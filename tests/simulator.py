@@ -50,6 +50,9 @@ class Shared:
     def permute(self, order):
         return Shared(self.array.transpose(order), self.dtype)
 
+    def reinterpret(self, dtype, shape, layout):
+        return Shared(self.array.view(NUMPY_TYPES[dtype.name]).reshape([integer(size) for size in shape]), dtype)
+
     def load(self, layout):
         return interpreter.as_tensor(self.array.copy())
 

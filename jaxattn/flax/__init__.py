@@ -8,6 +8,7 @@ if not importlib.util.find_spec("flax"):
 from jaxattn.flax.attention import Attention
 from jaxattn.flax.drop_in import attention_fn
 from jaxattn.flax.linear import Linear
+from jaxattn.flax.mlp import MLP
 from jaxattn.flax.norm import RMSNorm
 
-__all__ = ["Attention", "Linear", "RMSNorm", "attention_fn"]
+__all__ = ["MLP", "Attention", "Linear", "RMSNorm", "attention_fn"]

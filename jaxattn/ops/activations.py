@@ -46,6 +46,18 @@ NAMED: dict[str, Activation] = {
 }
 
 
+def _known(activation: Any) -> Any:
+    known = NAMED.get(activation) if isinstance(activation, str) else activation
+    if not (callable(known) or isinstance(known, Gated)):
+        names = ", ".join(map(repr, NAMED))
+        raise ValueError(f"activation must be one of {names}, a function or gated(f), got {activation!r}")
+    return known
+
+
+def is_gated(activation: Any) -> bool:
+    return activation is not None and isinstance(_known(activation), Gated)
+
+
 def traced[T](activation: Any, operands: T, batch_rank: int) -> tuple[T, Traced | None, Arrays]:
     """Checks and traces an op's `activation`. Gives the op's operands back, with the function and its arrays.
 
@@ -53,10 +65,7 @@ def traced[T](activation: Any, operands: T, batch_rank: int) -> tuple[T, Traced 
     """
     if activation is None:
         return operands, None, ()
-    known = NAMED.get(activation) if isinstance(activation, str) else activation
-    if not (callable(known) or isinstance(known, Gated)):
-        names = ", ".join(map(repr, NAMED))
-        raise ValueError(f"activation must be one of {names}, a function or gated(f), got {activation!r}")
+    known = _known(activation)
     function, count = (known.function, 2) if isinstance(known, Gated) else (known, 1)
     inputs = [scalar_like(jax.tree.leaves(operands)[0], jnp.float32)] * count
     if isinstance(activation, str):
@@ -67,9 +76,14 @@ def traced[T](activation: Any, operands: T, batch_rank: int) -> tuple[T, Traced 
     return traced(activation, vary_together((operands, arrays))[0], batch_rank)
 
 
-def activate(activation: Activation | None, x: jax.Array) -> jax.Array:
-    """On its own and in plain JAX, along the last axis of `x`. It works in fp32, and rounds once."""
-    x, function, arrays = traced(activation, x, 0)
+def activate(activation: Activation | None, *inputs: jax.Array) -> jax.Array:
+    """On its own and in plain JAX. It works in fp32, and rounds once.
+
+    A gated one takes a gate and an up, or the halves of one array's last axis.
+    """
+    inputs, function, arrays = traced(activation, inputs, 0)
     if function is None:
-        return x
-    return function.mapped(jnp.split(x.astype(jnp.float32), function.function.inputs, -1), arrays)[0].astype(x.dtype)
+        return inputs[0]
+    wide = [x.astype(jnp.float32) for x in inputs]
+    wide = wide if len(wide) == function.function.inputs else jnp.split(wide[0], 2, -1)
+    return function.mapped(wide, arrays)[0].astype(inputs[0].dtype)

@@ -55,9 +55,10 @@ def numbers(x):
     return numbers(x.values) * numbers(x.scales)[np.ix_(*_block_numbers(x.shape, x.block))]
 
 
-def gemm(a, b, *, transpose_b=False, bias=None, activation=None, out_dtype=None):
+def gemm(a, b, *, transpose_b=False, bias=None, activation=None, out_dtype=None, residual=None):
     product = numbers(a) @ (numbers(b).T if transpose_b else numbers(b))
-    return ACTIVATIONS[activation](product if bias is None else product + numbers(bias))
+    result = ACTIVATIONS[activation](product if bias is None else product + numbers(bias))
+    return result if residual is None else result + numbers(residual)
 
 
 def operand(seed, shape, dtype="bfloat16", block=None, size=1.0, scale_dtype="float32"):

@@ -2,26 +2,19 @@
 
 import functools
 import pickle
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import triton
-import triton.language as tl
 
-from jaxattn import HopperGemm, PortableGemm, explain, gated, gemm
-from jaxattn.kernels.batch import Batched, example_start
-from jaxattn.kernels.gemm.epilogue import ActivationInputs, activated, inside
-from jaxattn.lowering.gemm.launches.product import BaseProduct, Epilogue
+from jaxattn import PortableGemm, explain, gated, gemm
 from jaxattn.lowering.runtime import compiler
 from jaxattn.tools.tuning.jobs import jobs_of
 from jaxattn.tools.tuning.worker import Bench
 from tests.accuracy import assert_accurate, assert_same
 from tests.gemm import oracle
 from tests.gemm.oracle import numbers, operand
-from tests.gemm.test_cases import able_to_run
 from tests.sharding.meshes import Case, mesh
 
 A, B = operand(0, (5, 8), "float32"), operand(1, (8, 6), "float32", size=0.4)
@@ -217,31 +210,3 @@ def test_arrays_that_vary_over_other_axes_of_a_shard_map(how):
 
     mapped = jax.shard_map(layer, mesh=mesh("auto", (2, 2)), in_specs=(P("x"), P("y")), out_specs=P("x", "y"))
     assert_same(gradients(mapped), gradients(lambda a, t: jnp.hstack([layer(a, t[:1]), layer(a, t[1:])])))
-
-
-class ResidualInputs(NamedTuple):
-    activation: ActivationInputs
-    residual: Batched
-
-
-@triton.jit
-def with_residual(sums, block, inputs, FUNCTION: tl.constexpr):
-    x = activated(sums, block, inputs.activation, FUNCTION)[0]
-    rows = example_start(inputs.residual, block.example) + block.rows.to(tl.int64) * block.n
-    return (x + tl.load(rows[:, None] + block.columns[None, :], inside(block)).to(tl.float32),)
-
-
-@pytest.mark.parametrize("config", [PortableGemm(16, 32), HopperGemm(64, 96), HopperGemm(64, 32, splits=2)], ids=str)
-def test_an_epilogue_is_one_function_for_every_kernel(config, monkeypatch):
-    a, b, residual = operand(0, (21, 72)), operand(1, (72, 112), size=0.1), operand(2, (21, 56))
-    usual = BaseProduct.epilogue
-
-    def epilogue(self):
-        _, inputs, function = usual(self)
-        return Epilogue(with_residual, ResidualInputs(inputs, self._batched(np.asarray(residual))), function)
-
-    monkeypatch.setattr(BaseProduct, "epilogue", epilogue)
-    with able_to_run(config):
-        got = gemm(a, b, activation="swiglu", config=config)
-    plain = gemm(a, b, activation="swiglu", out_dtype="float32", implementation="xla") + residual
-    assert_accurate("sum", got, plain.astype(got.dtype), oracle.gemm(a, b, activation="swiglu") + numbers(residual))

@@ -34,6 +34,10 @@ class GemmProblem:
     """A scale for each `"column"`, for each column's `"group"` of 128 along K, or for each larger `"block"`."""
     exact: bool = False
     """Whether fp32 products must be true fp32."""
+    reads: int = 0
+    """Tiles that the activation reads beside the product. A residual, like a bias, does not count."""
+    extra_writes: int = 0
+    """Tiles that it writes after the first."""
 
     @property
     def dtypes(self) -> tuple[str, str]:

@@ -2,10 +2,11 @@
 
 An epilogue is a function of:
     sums: the product at the block's columns and, if it is gated, at those of the second half of the weights.
-    block: which rows and columns of the result these are.
+    block: which rows and columns of the result these are, and what the kernel's `sources` hold there.
     inputs: whatever arrays and numbers it needs, in a record of its own.
     FUNCTION: a user's function, or None.
-It gives a tile for each output. It serves Gluon too, so it makes tensors only from those that it is given.
+It gives a tile for each output. If it gives one more, the first output is *joined*: it has twice the columns, and takes
+the first two tiles in its halves. An epilogue serves Gluon too, so it makes tensors only from those that it is given.
 """
 
 from typing import NamedTuple
@@ -25,6 +26,8 @@ class Block(NamedTuple):
     row_stop: tl.tensor
     n: tl.tensor
     """Columns of the result."""
+    tiles: tl.tuple
+    """In fp32, one from each source. A source is an array in the shape of the result."""
 
 
 class ActivationInputs(NamedTuple):
@@ -49,10 +52,30 @@ def cut(x: tl.tensor, WIDTH: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def store(out: tl.tensor, x: tl.tensor, block: Block, slab: tl.tensor, m: tl.tensor) -> None:
-    """Rounds `x` into its place in `out [slabs, m, n]`."""
-    pointers = out + (slab.to(tl.int64) * m + block.rows[:, None]) * block.n + block.columns[None, :]
-    tl.store(pointers, x.to(out.dtype.element_ty), inside(block))
+def with_tiles(block: Block, tiles: tl.tuple) -> Block:
+    return Block(block.example, block.rows, block.columns, block.row_stop, block.n, tiles)
+
+
+@triton.jit
+def fetched(block: Block, sources: tl.tuple, m: tl.tensor) -> Block:
+    """With a tile from each of `sources`, which are `[examples, m, n]`."""
+    tiles = ()
+    for i in tl.static_range(len(sources)):
+        rows = sources[i] + (block.example.to(tl.int64) * m + block.rows[:, None]) * block.n
+        tiles += (tl.load(rows + block.columns[None, :], inside(block), 0.0).to(tl.float32),)
+    return with_tiles(block, tiles)
+
+
+@triton.jit
+def store(out: tl.tuple, results: tl.tuple, RESULT: tl.constexpr, block: Block, slab: tl.tensor, m: tl.tensor) -> None:
+    """Rounds one of the results into its place in its output, which is `[slabs, m, n]` unless it is joined."""
+    JOINED: tl.constexpr = len(results) - len(out)
+    rows = slab.to(tl.int64) * m + block.rows[:, None]
+    if JOINED and RESULT < 2:
+        pointers = out[0] + (2 * rows + RESULT) * block.n + block.columns[None, :]
+    else:
+        pointers = out[RESULT - JOINED] + rows * block.n + block.columns[None, :]
+    tl.store(pointers, results[RESULT].to(pointers.dtype.element_ty), inside(block))
 
 
 @triton.jit
@@ -69,6 +92,6 @@ def biased(sums: tl.tuple, block: Block, bias: Batched, FUNCTION: tl.constexpr) 
 
 @triton.jit
 def activated(sums: tl.tuple, block: Block, inputs: ActivationInputs, FUNCTION: tl.constexpr) -> tuple:
-    """Under differentiation the function also gives its derivatives, which are further outputs."""
+    """The function takes the sums and then the tiles. It may give several outputs, such as its own derivatives."""
     arrays = [example_start(array, block.example) for array in inputs.arrays]
-    return evaluate(FUNCTION, biased(sums, block, inputs.bias, None), arrays)
+    return evaluate(FUNCTION, biased(sums, block, inputs.bias, None) + block.tiles, arrays)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from jaxattn.kernels.gemm.epilogue import Block, inside, store
+from jaxattn.kernels.gemm.epilogue import Block, fetched, inside, store
 
 
 @triton.jit
@@ -16,19 +16,20 @@ def _sum_of_splits(pointers: tl.tensor, mask: tl.tensor, stride: tl.tensor, SPLI
 
 @triton.jit
 def gemm_sum_splits(
-    partials: tl.tensor, inputs: tl.tuple, m: tl.tensor, n: tl.tensor, out: tl.tuple, EPILOGUE: tl.constexpr,
-    FUNCTION: tl.constexpr, SPLITS: tl.constexpr, HALVES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    partials: tl.tensor, inputs: tl.tuple, sources: tl.tuple, m: tl.tensor, n: tl.tensor, out: tl.tuple,
+    EPILOGUE: tl.constexpr, FUNCTION: tl.constexpr, SPLITS: tl.constexpr, HALVES: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Adds up `partials [examples, SPLITS, m, HALVES * n]` in a fixed order, so that every run gives the same bits."""
     across, down = tl.cdiv(n, COLUMNS), tl.cdiv(m, ROWS)
     band = tl.program_id(0) // across
     example = (band // down).to(tl.int64)
     rows = band % down * ROWS + tl.arange(0, ROWS)
-    block = Block(example, rows, tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS), m, n)
+    block = Block(example, rows, tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS), m, n, ())
     pointers = partials + (example * SPLITS * m + rows[:, None]) * (HALVES * n) + block.columns[None, :]
     sums = ()
     for half in tl.static_range(HALVES):
         sums += (_sum_of_splits(pointers + half * n, inside(block), m.to(tl.int64) * (HALVES * n), SPLITS),)
-    results = EPILOGUE(sums, block, inputs, FUNCTION)
-    for i in tl.static_range(len(out)):
-        store(out[i], results[i], block, example, m)
+    results = EPILOGUE(sums, fetched(block, sources, m), inputs, FUNCTION)
+    for i in tl.static_range(len(results)):
+        store(out, results, i, block, example, m)

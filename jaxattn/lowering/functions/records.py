@@ -93,6 +93,19 @@ class Steps:
         number = np.asarray(value, dtype).item()
         return self.add("constant", dtype, detail=repr(int(number) if isinstance(number, bool) else number))
 
+    def inputs(self, count: int) -> list[int]:
+        return [self.add("input", "float32", detail=number) for number in range(count)]
+
+    def call(self, function: Function, inputs: Sequence[int]) -> list[int]:
+        """The outputs of a function that indexes the same arrays as these steps do."""
+        numbers: list[int] = []
+        for step in function.steps:
+            if step.op == "input":
+                numbers.append(inputs[int(str(step.detail))])
+            else:
+                numbers.append(self.add(step.op, step.dtype, *(numbers[i] for i in step.operands), detail=step.detail))
+        return [numbers[number] for number in function.outputs]
+
     def dtype(self, number: int) -> str:
         return self.listed[number].dtype
 

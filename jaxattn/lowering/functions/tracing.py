@@ -71,8 +71,8 @@ class Traced:
         except Untranslatable:
             return None
 
-    def first_output(self) -> "Traced":
-        return replace(self, function=self.function.giving(self.function.outputs[:1]))
+    def first_outputs(self, count: int) -> "Traced":
+        return replace(self, function=self.function.giving(self.function.outputs[:count]))
 
 
 def trace(name: str, function: Callable[..., Any], inputs: Sequence[Any], batch_rank: int = 0) -> tuple[Traced, Arrays]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxattn.lowering.functions.plain import evaluate
-from jaxattn.lowering.gemm.operands import GemmOperands, GemmOptions, plain_dtype
+from jaxattn.lowering.gemm.operands import GemmOperands, GemmOptions, plain_dtype, unpaired
 from jaxattn.lowering.quantize.operands import Quantized
 
 
@@ -20,47 +20,63 @@ def dense(x: Any, dtype: Any) -> jax.Array:
 
 
 def gemm(operands: GemmOperands, options: GemmOptions) -> list[jax.Array]:
-    a, b, bias, arrays = operands
-    if isinstance(a, Quantized) or isinstance(b, Quantized):
-        # fp16 lacks the range of the scales.
-        dtype = jnp.bfloat16 if plain_dtype(a, b) == options.out_dtype == jnp.bfloat16 else jnp.float32
-        a, b = dense(a, dtype), dense(b, dtype)
-    # XLA's dot adds in fp32 either way. Asked for the operands' dtype, it also rounds in the same kernel.
-    rounded = bias is None and options.activation is None and options.out_dtype == a.dtype
-    product = jnp.einsum(
+    a, b, residual = operands.a, operands.b, operands.residual
+    # XLA's dot adds in fp32 either way. Asked for the operands' dtype, its kernel also adds a residual and rounds.
+    dtype = _multiplied_dtype(a, b, options)
+    alike = options.out_dtype == dtype and (residual is None or residual.dtype == dtype)
+    if alike and operands.bias is None and options.activation is None:
+        product = _product(a, b, options, dtype)
+        return [product if residual is None else product + residual]
+    products = [biased(_product(a, each.b, options, jnp.float32), each.bias) for each in operands.products()]
+    return activated(products, operands, options)
+
+
+def _multiplied_dtype(a: Any, b: Any, options: GemmOptions) -> Any:
+    if not any(isinstance(x, Quantized) for x in (a, *unpaired(b))):
+        return a.dtype
+    # fp16 lacks the range of the scales.
+    return jnp.bfloat16 if plain_dtype(a, b) == options.out_dtype == jnp.bfloat16 else jnp.float32
+
+
+def _product(a: Any, b: Any, options: GemmOptions, dtype: Any) -> jax.Array:
+    return jnp.einsum(
         f"...{'km' if options.transpose_a else 'mk'},...{'nk' if options.transpose_b else 'kn'}->...mn",
-        a,
-        b,
+        *(dense(x, _multiplied_dtype(a, b, options)) for x in (a, b)),
         precision="highest" if options.exact else None,
-        preferred_element_type=a.dtype if rounded else jnp.float32,
+        preferred_element_type=dtype,
     )
-    return activated(biased(product, bias), arrays, options)
 
 
 def biased(product: jax.Array, bias: jax.Array | None) -> jax.Array:
     return product if bias is None else product + bias[..., None, :].astype(jnp.float32)
 
 
-def halves(x: jax.Array, options: GemmOptions) -> list[jax.Array]:
-    """The activation's inputs."""
-    return jnp.split(x, 2, -1) if options.halves == 2 else [x]
+def halves(products: Sequence[jax.Array], options: GemmOptions) -> list[jax.Array]:
+    """The activation's own inputs."""
+    return jnp.split(products[0], 2, -1) if options.halves > len(products) else list(products)
 
 
-def activated(x: jax.Array, arrays: Sequence[jax.Array], options: GemmOptions) -> list[jax.Array]:
-    """The results, from the biased product."""
-    if options.activation is None:
-        return [x.astype(options.out_dtype)]
-    return _rounded(evaluate(options.activation.function, halves(x, options), arrays), options)
+def activated(products: Sequence[jax.Array], operands: GemmOperands, options: GemmOptions) -> list[jax.Array]:
+    """The results, from the biased products."""
+    outputs = [*halves(products, options), *(x.astype(jnp.float32) for x in operands.sources)]
+    if options.activation:
+        outputs = evaluate(options.activation.function, outputs, operands.arrays)
+    return _rounded(outputs, operands.residual, options)
 
 
-def activated_as_traced(
-    inputs: Sequence[jax.Array], arrays: Sequence[jax.Array], options: GemmOptions
-) -> list[jax.Array]:
+def activated_as_traced(inputs: Sequence[jax.Array], operands: GemmOperands, options: GemmOptions) -> list[jax.Array]:
     """The same from the `halves`, by the user's own jaxpr, so that JAX can differentiate them."""
     assert options.activation
-    shape = jnp.broadcast_shapes(inputs[0].shape, *((*x.shape[: inputs[0].ndim - 2], 1, 1) for x in arrays))
-    return _rounded(options.activation.mapped([jnp.broadcast_to(x, shape) for x in inputs], arrays), options)
+    batches = ((*x.shape[: inputs[0].ndim - 2], 1, 1) for x in operands.arrays)
+    shape = jnp.broadcast_shapes(*(x.shape for x in inputs), *batches)
+    outputs = options.activation.mapped([jnp.broadcast_to(x, shape) for x in inputs], operands.arrays)
+    return _rounded(outputs, operands.residual, options)
 
 
-def _rounded(results: Sequence[jax.Array], options: GemmOptions) -> list[jax.Array]:
-    return [result.astype(dtype) for result, dtype in zip(results, options.dtypes, strict=True)]
+def _rounded(outputs: Sequence[jax.Array], residual: jax.Array | None, options: GemmOptions) -> list[jax.Array]:
+    first, *rest = outputs
+    if options.joined:
+        first = jnp.concatenate([first, rest.pop(0)], -1)
+    if residual is not None:
+        first = first.astype(jnp.float32) + residual.astype(jnp.float32)
+    return [result.astype(dtype) for result, dtype in zip([first, *rest], options.dtypes, strict=True)]

@@ -35,7 +35,7 @@ REGISTRY = Registry(
 
 
 class Gemm(Op):
-    """Takes `GemmOperands` and `GemmOptions`, and gives a list: the result, and any slopes of the activation."""
+    """Takes `GemmOperands` and `GemmOptions`, and gives a list: the result, and any more that the activation has."""
 
     name = "gemm"
     registry = REGISTRY
@@ -52,16 +52,17 @@ class Gemm(Op):
         batch = list(call.batch(operands))
         for axis in call.options.summed:
             batch[axis] = 1
-        return [jax.ShapeDtypeStruct((*batch, m, n // call.options.halves), dtype) for dtype in call.options.dtypes]
+        kinds = zip(call.options.widths(n), call.options.dtypes, strict=True)
+        return [jax.ShapeDtypeStruct((*batch, m, width), dtype) for width, dtype in kinds]
 
     def problem(self, operands: GemmOperands, call: Call) -> GemmProblem:
         options: GemmOptions = call.options
         if options.summed:
             operands = jax.eval_shape(lambda given: _deepened(given, call), operands)
-        (a, b, bias, arrays), (m, n, k) = operands, sizes(operands, options)
+        a, b, bias, (m, n, k) = operands.a, operands.weights[0], operands.bias, sizes(operands, options)
         batch = call.batch(operands)
         examples = math.prod(batch)
-        shared_weights = math.prod(call.batch((b, bias, arrays))) == 1
+        shared_weights = math.prod(call.batch((operands.b, bias, operands.arrays))) == 1
         if shared_weights and a.shape[:-2] == batch and not options.transpose_a:
             m, examples = examples * m, 1
         epilogue = None if bias is None else "bias"
@@ -84,6 +85,8 @@ class Gemm(Op):
             epilogue=epilogue,
             b_scales=b_scales,
             exact=options.exact,
+            reads=options.sources,
+            extra_writes=len(options.dtypes) - 1 + options.joined,
         )
 
     def comparable(self, call: Call) -> Call:
@@ -98,19 +101,25 @@ class Gemm(Op):
         return shards.product(operands, call, division, run)
 
     def plain(self, operands: GemmOperands, call: Call) -> list[jax.Array]:
-        return plain.gemm(_deepened(operands, call), call.options)
+        results = zip(plain.gemm(_deepened(operands, call), call.options), self.results(operands, call), strict=True)
+        return [jnp.broadcast_to(x, like.shape) for x, like in results]
 
     def differentiable_plain(self, operands: GemmOperands, options: GemmOptions, batch_rank: int) -> jax.Array:
         """For `implementation="xla"`. The user's jaxpr runs outside `unbound`, on the mesh that it was traced for."""
 
-        def run(options: GemmOptions) -> list[jax.Array]:
-            product = functools.partial(plain.gemm, options=options)
+        def run(options: GemmOptions, **without: Any) -> list[jax.Array]:
+            def product(given: GemmOperands) -> list[jax.Array]:
+                return plain.gemm(given._replace(**without), options)
+
             return self.unbound(product, operands._replace(arrays=()), options, batch_rank=batch_rank)
 
         if options.activation is None:
             return run(options)[0]
-        inputs = run(replace(options.bare(jnp.float32), activation=Traced(Function.identity(options.halves))))
-        return plain.activated_as_traced(inputs, operands.arrays, options)[0]
+        identity = Traced(Function.identity(options.halves))
+        inputs = run(replace(options.bare(jnp.float32), activation=identity), residual=None)
+        if operands.residual is not None:
+            operands = operands._replace(residual=derivatives.spread(operands.residual, inputs[0]))
+        return plain.activated_as_traced(inputs, operands, options)[0]
 
     def kernels(self, operands: GemmOperands, call: Call, config: Any, arch: Architecture) -> list[jax.Array]:
         deep = _deepened(operands, call)

@@ -21,22 +21,28 @@ def axes(operands: GemmOperands, options: GemmOptions) -> tuple[Any, Axes]:
         blocks = zip(order, x.block, strict=True) if isinstance(x, Quantized) else ()
         return Axes(order, grains={name: size for name, size in blocks if size})
 
-    a, b = matrix(operands.a, ("m", "k"), options.transpose_a), matrix(operands.b, ("k", "n"), options.transpose_b)
-    out = Axes(("m", "n"), summed=("k",), grains={"n": options.halves})
-    return GemmOperands(a, b, Axes(("n",)), Axes()), out
+    a = matrix(operands.a, ("m", "k"), options.transpose_a)
+    b = matrix(operands.weights[0], ("k", "n"), options.transpose_b)
+    # A joined result is the longest along n, and twice as long as the weights.
+    grain = 2 * b.grains.get("n", 1) if options.joined else options.halves // len(operands.weights)
+    out = Axes(("m", "n"), summed=("k",), grains={"n": grain})
+    return GemmOperands(a, b, Axes(("n",)), Axes(), Axes(("m", "n")), Axes(("m", "n"))), out
 
 
 def product(operands: GemmOperands, call: Call, division: Division, run: Run) -> list[jax.Array]:
     options: GemmOptions = call.options
     summed = ["k", *(f"batch{call.batch_rank + axis}" for axis in options.summed)]
     is_partial = math.prod(map(division.parts, summed)) > 1
-    halves_apart = options.halves == 2 and division.parts("n") > 1
-    if not is_partial and not halves_apart:
-        return run(operands, call)
-    # The epilogue waits for the other devices, and the result is still rounded once.
-    [total] = run(operands._replace(bias=None, arrays=()), replace(call, options=options.bare(jnp.float32)))
-    total = plain.biased(total, operands.bias)
-    return plain.activated(_paired(total, division) if halves_apart else total, operands.arrays, options)
+    cut_across = division.parts("n") > 1
+    halves_apart = cut_across and options.halves > len(operands.weights)
+    if is_partial or halves_apart:
+        # The epilogue waits for the other devices, and the result is still rounded once.
+        bare = replace(call, options=options.bare(jnp.float32))
+        totals = [plain.biased(run(each._replace(bias=None), bare)[0], each.bias) for each in operands.products()]
+        first, *rest = plain.activated([_paired(totals[0], division)] if halves_apart else totals, operands, options)
+    else:
+        first, *rest = run(operands, call)
+    return [_in_order(first, division) if cut_across and options.joined else first, *rest]
 
 
 def _paired(x: jax.Array, division: Division) -> jax.Array:
@@ -49,3 +55,14 @@ def _paired(x: jax.Array, division: Division) -> jax.Array:
         return division.send(held[0], "n", routes[0]) + division.send(held[1], "n", routes[1])
 
     return jnp.concatenate([fetched(0), fetched(parts)], -1)
+
+
+def _in_order(x: jax.Array, division: Division) -> jax.Array:
+    """Undoes `_paired`."""
+    parts, held = division.parts("n"), jnp.split(x, 2, -1)
+
+    def fetched(slot: int) -> jax.Array:
+        routes = [[(h - first, h // 2) for h in range(first, first + parts) if h % 2 == slot] for first in (0, parts)]
+        return division.send(held[0], "n", routes[0]) + division.send(held[1], "n", routes[1])
+
+    return jnp.concatenate([fetched(0), fetched(1)], -1)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxattn.configs.gemm.portable import PortableGemm
+from jaxattn.ops.activations import is_gated
 from jaxattn.ops.gemm import gemm
 from jaxattn.ops.quantize import quantize
 from jaxattn.tools import samples
@@ -24,10 +25,11 @@ class Gemm(Workload):
     NEEDED = ("n", "k")
     OPTIONAL = (
         "m", "b", "dtype", "q_dtype_w", "scaling", "transpose_b", "bias", "activation", "out_dtype", "outdtype", "grad",
+        "residual",
     )  # fmt: skip
     SWEPT: ClassVar = {"m": [str(2**i) for i in range(13)]}
     AXES = ("m", "n", "k")
-    DIFFERENTIABLE = ("a", "b", "bias")
+    DIFFERENTIABLE = ("a", "b", "bias", "residual")
 
     m: int
     n: int
@@ -42,6 +44,7 @@ class Gemm(Workload):
     bias: bool = False
     activation: Any = None
     out_dtype: str | None = None
+    residual: bool = False
 
     @classmethod
     def of(cls, row: Row) -> Self:
@@ -66,11 +69,13 @@ class Gemm(Workload):
             bias=row.flag("bias"),
             activation=row.text("activation"),
             out_dtype=out_dtype,
+            residual=row.flag("residual"),
             grad=row.flag("grad"),
         )
 
     def inputs(self) -> dict[str, Input]:
         shapes = {"a": (self.m, self.k), "b": (self.k, self.n)} | ({"bias": (self.n,)} if self.bias else {})
+        shapes |= {"residual": (self.m, self.n // (1 + is_gated(self.activation)))} if self.residual else {}
         batch = (self.batch,) if self.batch > 1 else ()
         return {name: Input((*batch, *shape), self.dtype) for name, shape in shapes.items()}
 
@@ -88,13 +93,13 @@ class Gemm(Workload):
     def forward(self, x: Arrays, **how: Any) -> Any:
         def product(x: Arrays) -> jax.Array:
             options = {"transpose_b": self.transpose_b, "activation": self.activation, "out_dtype": self.out_dtype}
-            return gemm(x["a"], x["b"], bias=x.get("bias"), **options, **how)
+            return gemm(x["a"], x["b"], bias=x.get("bias"), residual=x.get("residual"), **options, **how)
 
         return jax.vmap(product)(x) if self.batch > 1 else product(x)
 
     def peer(self) -> Peer:
         """As a user would write it. In place of FP8 it gets the same numbers in bf16."""
-        if self.activation not in (None, "swiglu") or self.batch > 1 or self.out_dtype:
+        if self.activation not in (None, "swiglu") or self.batch > 1 or self.out_dtype or self.residual:
             return super().peer()
 
         def product(x: Arrays) -> jax.Array:
@@ -117,7 +122,7 @@ class Gemm(Workload):
 _example = functools.partial(Example.of, bias=True)
 
 EXAMPLES = (
-    _example("gemm, gradients", Gemm, (4096,) * 3, (70, 72, 136), activation="gelu", grad=True),
+    _example("gemm, gradients", Gemm, (4096,) * 3, (70, 72, 136), activation="gelu", residual=True, grad=True),
     _example("gemm, swiglu", Gemm, (4096,) * 3, (70, 144, 136), activation="swiglu"),
     _example("gemm, few rows", Gemm, (8, 2048, 8192), (3, 40, 1100)),
     _example("gemm, fp8", Gemm, (4096,) * 3, (70, 144, 272), scaling="block", transpose_b=True),

@@ -1,16 +1,17 @@
-"""The sm90 kernel: its shared memory, its warps' roles, and how results leave."""
+"""The sm90 kernel: its shared memory, and its warps' roles in each schedule."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from jaxattn.kernels.gemm.epilogue import Block, cut, store
-from jaxattn.kernels.gemm.hopper.loader import load
-from jaxattn.kernels.gemm.hopper.main_loop import main_loop
-from jaxattn.kernels.gemm.hopper.records import ROWS, BothScales, Queue, first_column, numbers
-from jaxattn.kernels.gemm.scheduler import Grid, Tile, locate
+from jaxattn.kernels.gemm.epilogue import cut
+from jaxattn.kernels.gemm.hopper.loader import feed_in_turns, load
+from jaxattn.kernels.gemm.hopper.main_loop import main_loop, product
+from jaxattn.kernels.gemm.hopper.records import PIECE, ROWS, BothScales, Feed, Queue, Sources
+from jaxattn.kernels.gemm.hopper.results import Outlet, finish_band
+from jaxattn.kernels.gemm.scheduler import Grid, locate
 from jaxattn.kernels.hopper import shared_layout
-from jaxattn.kernels.pipeline import make_ring, stage
+from jaxattn.kernels.pipeline import WARPGROUP, Ring, await_full, make_ring
 
 
 @gluon.jit
@@ -21,71 +22,76 @@ def _allocate(
 
 
 @gluon.jit
-def _store_staged(
-    x: gl.tensor, out: tma.tensor_descriptor, staging: gl.shared_memory_descriptor, place: gl.tuple, stored: gl.tensor
-) -> gl.tensor:
-    chunks = cut(x.to(staging.dtype), staging.shape[2])
-    for i in gl.static_range(len(chunks)):
-        buffer = stage(staging, stored + i)
-        tma.store_wait(staging.shape[0] - 1)
-        buffer.store(chunks[i])
-        fence_async_shared()
-        tma.async_store(out, [place[0], place[1], place[2] + i * staging.shape[2]], buffer)
-    return stored + len(chunks)
+def _allocate_operand(
+    dtype: gl.constexpr, LINES: gl.constexpr, K_FIRST: gl.constexpr, plan: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    return _allocate(dtype, plan.stages, plan.block_k if K_FIRST else LINES, LINES if K_FIRST else plan.block_k)
 
 
 @gluon.jit
-def _block(tile: Tile, row: gl.tensor, column: gl.tensor, like: gl.tensor, grid: Grid, plan: gl.constexpr) -> Block:
-    row_stop = gl.minimum(tile.row_stop, tile.row + plan.block_m)  # A tile may be shorter than a product.
-    return Block(tile.example, numbers(row, like, 0), numbers(column, like, 1), row_stop, grid.n)
-
-
-@gluon.jit
-def _multiply(
-    queue: Queue, scales: BothScales, inputs: gl.tuple, grid: Grid, out: gl.tuple, staging: gl.tuple,
-    EPILOGUE: gl.constexpr, FUNCTION: gl.constexpr, GROUP: gl.constexpr, plan: gl.constexpr,
+def _cooperate(
+    queue: Queue, scales: BothScales, inputs: gl.tuple, sources: Sources, feed: Feed, grid: Grid, out: gl.tuple,
+    staging: gl.tuple, EPILOGUE: gl.constexpr, FUNCTION: gl.constexpr, GROUP: gl.constexpr, plan: gl.constexpr,
 ) -> None:  # fmt: skip
+    own = Feed(feed.ring, feed.buffers[GROUP : GROUP + 1])
+    outlet = Outlet(inputs, sources.pointers, own, out, staging[GROUP : GROUP + 1])
     n, stored = 0, 0
     for index in range(gl.program_id(0), grid.total, gl.num_programs(0)):
         tile = locate(index, grid, plan.block_m, plan.block_n)
         sums = main_loop(queue, n, tile, scales, grid, GROUP, plan)
         n += tile.stop - tile.first
-        for part in gl.static_range(len(plan.widths)):
-            pieces = [cut(x, plan.piece) for x in sums[part :: len(plan.widths)]]
-            for piece in gl.static_range(len(pieces[0])):
-                row, column = tile.row + GROUP * ROWS, first_column(tile, grid, part, plan) + piece * plan.piece
-                block = _block(tile, row, column, pieces[0][piece], grid, plan)
-                results = EPILOGUE([half[piece] for half in pieces], block, inputs, FUNCTION)
-                for i in gl.static_range(len(out)):
-                    if i < plan.staged:
-                        stored = _store_staged(results[i], out[i], staging[GROUP], (tile.slab, row, column), stored)
-                    else:
-                        store(out[i], results[i], block, tile.slab, grid.m)
+        n, stored = finish_band(sums, tile, GROUP, outlet, n, stored, grid, EPILOGUE, FUNCTION, plan)
+    if plan.staged:
+        tma.store_wait(0)
+
+
+@gluon.jit
+def _take_turns(
+    queue: Queue, turns: Ring, outlet: Outlet, grid: Grid, EPILOGUE: gl.constexpr, FUNCTION: gl.constexpr,
+    GROUP: gl.constexpr, plan: gl.constexpr,
+) -> None:  # fmt: skip
+    """A program's tiles are its turns. K is not split, so each has the same number of steps.
+
+    A warpgroup skips the other's items of the queue. A barrier tells only odd phases from even ones, so that is safe
+    only because it waits for the turn before, in which the other has seen all of those arrive.
+    """
+    turn, fed, stored = gl.cast(GROUP, gl.int32), 0, 0
+    for index in range(gl.program_id(0) + GROUP * gl.num_programs(0), grid.total, 2 * gl.num_programs(0)):
+        tile = locate(index, grid, plan.block_m, plan.block_n)
+        await_full(turns, turn - 1, turn > 0)
+        sums = product(queue, turn * grid.steps, tile, 0, len(queue.a), turns, turn, plan)
+        for band in gl.static_range(len(sums)):
+            halves = cut(sums[band], plan.block_n)
+            fed, stored = finish_band(halves, tile, band, outlet, fed, stored, grid, EPILOGUE, FUNCTION, plan)
+        turn += 2
     if plan.staged:
         tma.store_wait(0)
 
 
 @gluon.jit
 def gemm_sm90(
-    a: tma.tensor_descriptor, b: gl.tuple, scales: BothScales, inputs: gl.tuple, grid: Grid, out: gl.tuple,
-    EPILOGUE: gl.constexpr, FUNCTION: gl.constexpr, plan: gl.constexpr,
+    a: tma.tensor_descriptor, b: gl.tuple, scales: BothScales, inputs: gl.tuple, sources: Sources, grid: Grid,
+    out: gl.tuple, EPILOGUE: gl.constexpr, FUNCTION: gl.constexpr, plan: gl.constexpr,
 ) -> None:  # fmt: skip
-    GROUPS: gl.constexpr = (plan.block_m + ROWS - 1) // ROWS
+    BANDS: gl.constexpr = (plan.block_m + ROWS - 1) // ROWS
     a_buffers, staging = (), ()
-    for _ in gl.static_range(GROUPS):
-        if plan.transpose_a:
-            a_buffers += (_allocate(a.dtype, plan.stages, plan.block_k, ROWS),)
-        else:
-            a_buffers += (_allocate(a.dtype, plan.stages, ROWS, plan.block_k),)
+    for _ in gl.static_range(BANDS):
+        a_buffers += (_allocate_operand(a.dtype, ROWS, plan.transpose_a, plan),)
         if plan.staged:
             staging += (_allocate(out[0].dtype, 2, ROWS, out[0].block_shape[2]),)
     b_buffers = [_allocate(part.dtype, plan.stages, part.block_shape[0], part.block_shape[1]) for part in b]
-    queue = Queue(make_ring(plan.stages, 1, 4 * GROUPS), a_buffers, b_buffers)
-    if GROUPS == 1:
+    queue = Queue(make_ring(plan.stages, 1, WARPGROUP * BANDS), a_buffers, b_buffers)
+    lent = ()
+    for band in gl.static_range(BANDS if len(sources.descriptors) else 0):
+        lent += (
+            a_buffers[band].reinterpret(sources.descriptors[0].dtype, [plan.stages, ROWS, PIECE], shared_layout(PIECE)),
+        )
+    feed = Feed(queue.ring, lent)
+    if BANDS == 1:
         gl.warp_specialize(
             [
-                (_multiply, (queue, scales, inputs, grid, out, staging, EPILOGUE, FUNCTION, 0, plan)),
-                (load, (a, b, queue, scales, grid, plan)),
+                (_cooperate, (queue, scales, inputs, sources, feed, grid, out, staging, EPILOGUE, FUNCTION, 0, plan)),
+                (load, (a, b, queue, scales, sources, feed, grid, plan)),
             ],
             [1],
             [40],
@@ -93,10 +99,41 @@ def gemm_sm90(
     else:
         gl.warp_specialize(
             [
-                (_multiply, (queue, scales, inputs, grid, out, staging, EPILOGUE, FUNCTION, 0, plan)),
-                (_multiply, (queue, scales, inputs, grid, out, staging, EPILOGUE, FUNCTION, 1, plan)),
-                (load, (a, b, queue, scales, grid, plan)),
+                (_cooperate, (queue, scales, inputs, sources, feed, grid, out, staging, EPILOGUE, FUNCTION, 0, plan)),
+                (_cooperate, (queue, scales, inputs, sources, feed, grid, out, staging, EPILOGUE, FUNCTION, 1, plan)),
+                (load, (a, b, queue, scales, sources, feed, grid, plan)),
             ],
             [4, 1],
             [232, 40],
         )
+
+
+@gluon.jit
+def gemm_sm90_ping_pong(
+    a: tma.tensor_descriptor, b: gl.tuple, scales: BothScales, inputs: gl.tuple, sources: Sources, grid: Grid,
+    out: gl.tuple, EPILOGUE: gl.constexpr, FUNCTION: gl.constexpr, plan: gl.constexpr,
+) -> None:  # fmt: skip
+    a_buffers, staging, feeds = (), (), ()
+    for _ in gl.static_range(plan.block_m // ROWS):
+        a_buffers += (_allocate_operand(a.dtype, ROWS, plan.transpose_a, plan),)
+    b_buffer = _allocate_operand(a.dtype, plan.halves * plan.block_n, not plan.transpose_b, plan)
+    for _ in gl.static_range(2):
+        if plan.staged:
+            staging += (_allocate(out[0].dtype, 2, ROWS, out[0].block_shape[2]),)
+        if len(sources.descriptors):
+            buffer = _allocate(sources.descriptors[0].dtype, plan.feed_stages, ROWS, PIECE)
+            feeds += (Feed(make_ring(plan.feed_stages, 1, WARPGROUP), (buffer,)),)
+    queue, turns = Queue(make_ring(plan.stages, 1, WARPGROUP), a_buffers, (b_buffer,)), make_ring(2, WARPGROUP, 1)
+    unfed = Feed(queue.ring, ())
+    even = Outlet(inputs, sources.pointers, feeds[0] if len(feeds) else unfed, out, staging[:1])
+    odd = Outlet(inputs, sources.pointers, feeds[1] if len(feeds) else unfed, out, staging[1:])
+    gl.warp_specialize(
+        [
+            (_take_turns, (queue, turns, even, grid, EPILOGUE, FUNCTION, 0, plan)),
+            (_take_turns, (queue, turns, odd, grid, EPILOGUE, FUNCTION, 1, plan)),
+            (load, (a, b, queue, scales, sources, unfed, grid, plan)),
+            (feed_in_turns, (sources.descriptors, feeds, grid, plan)),
+        ],
+        [4, 1, 1],
+        [232, 40, 40],
+    )

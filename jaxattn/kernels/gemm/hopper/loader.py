@@ -1,27 +1,79 @@
-"""The warp that feeds the queue. The copy engine fills whatever lies past an edge with zeros."""
+"""The warps that fill the queues. The copy engine fills whatever lies past an edge with zeros."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from jaxattn.kernels.gemm.hopper.records import ROWS, BothScales, Queue, first_column, part_scale_pointer
-from jaxattn.kernels.gemm.scheduler import Grid, locate
+from jaxattn.kernels.gemm.hopper.records import (
+    PIECE,
+    ROWS,
+    BothScales,
+    Feed,
+    Queue,
+    Sources,
+    first_column,
+    part_scale_pointer,
+)
+from jaxattn.kernels.gemm.scheduler import Grid, Tile, locate
 from jaxattn.kernels.pipeline import reserve, stage
+
+_PREFETCHED_ROWS = gl.constexpr(8)
+"""In each of a tile's last steps. Any earlier L2 might drop them, and all at once they would delay the operands."""
 
 
 @gluon.constexpr_function
-def _step_bytes(a: tma.tensor_descriptor, b: tuple, groups: int) -> int:
-    return groups * a.block_type.nbytes + sum(part.block_type.nbytes for part in b)
+def _step_bytes(a: tma.tensor_descriptor, b: tuple, bands: int) -> int:
+    return bands * a.block_type.nbytes + sum(part.block_type.nbytes for part in b)
+
+
+@gluon.jit
+def _part_buffer(queue: Queue, n: gl.tensor, PART: gl.constexpr, plan: gl.constexpr) -> gl.shared_memory_descriptor:
+    if plan.ping_pong and plan.halves == 2:
+        return stage(queue.b[0], n).slice(PART * plan.block_n, plan.block_n, dim=0 if plan.transpose_b else 1)
+    else:
+        return stage(queue.b[PART], n)
+
+
+@gluon.jit
+def _prefetch(sources: gl.tuple, tile: Tile, step: gl.tensor, grid: Grid, plan: gl.constexpr) -> None:
+    first = tile.row + (tile.stop - 1 - step) * _PREFETCHED_ROWS
+    stop = gl.minimum(first + _PREFETCHED_ROWS, gl.minimum(tile.row + plan.block_m, tile.row_stop))
+    size = gl.minimum(plan.block_n, grid.n - tile.column) * (sources[0].dtype.element_ty.primitive_bitwidth // 8)
+    for row in range(first, stop):
+        for i in gl.static_range(len(sources)):
+            gl.inline_asm(
+                "{ .reg .pred p; elect.sync _|p, -1; @p cp.async.bulk.prefetch.L2.global [$0], $1; }",
+                "l,r",
+                [sources[i] + (gl.cast(row, gl.int64) * grid.n + tile.column), size],
+            )
+
+
+@gluon.jit
+def _feed_rows(
+    sources: gl.tuple, feed: Feed, n: gl.tensor, tile: Tile, row: gl.tensor, grid: Grid, plan: gl.constexpr
+) -> gl.tensor:
+    """A band for each of the feed's buffers, in the order of the epilogue. Returns the number of the next item."""
+    for part in gl.static_range(len(plan.widths)):
+        for piece in range(plan.widths[part] // PIECE):
+            column = first_column(tile, grid, part, plan) + piece * PIECE
+            for i in gl.static_range(len(sources)):
+                barrier = reserve(feed.ring, n, len(feed.buffers) * sources[i].block_type.nbytes)
+                for band in gl.static_range(len(feed.buffers)):
+                    tma.async_load(sources[i], [row + band * ROWS, column], barrier, stage(feed.buffers[band], n))
+                n += 1
+    return n
 
 
 @gluon.jit
 def load(
-    a: tma.tensor_descriptor, b: gl.tuple, queue: Queue, scales: BothScales, grid: Grid, plan: gl.constexpr
-) -> None:
+    a: tma.tensor_descriptor, b: gl.tuple, queue: Queue, scales: BothScales, sources: Sources, feed: Feed, grid: Grid,
+    plan: gl.constexpr,
+) -> None:  # fmt: skip
+    """The operands, and after each tile's the epilogue's tiles if the `feed`, which shares the queue, has buffers."""
     n = 0
     for index in range(gl.program_id(0), grid.total, gl.num_programs(0)):
         tile = locate(index, grid, plan.block_m, plan.block_n)
-        if scales.b is not None:  # Or each tile would begin by waiting for memory.
+        if scales.a is not None:  # Or each tile would begin by waiting for memory.
             for part in gl.static_range(len(b)):
                 gl.inline_asm("prefetch.global.L1 [$0];", "l", [part_scale_pointer(scales, tile, grid, part, plan)])
         for step in range(tile.first, tile.stop):
@@ -30,10 +82,30 @@ def load(
             for part in gl.static_range(len(b)):
                 column = first_column(tile, grid, part, plan)
                 place = [column, depth] if plan.transpose_b else [depth, column]
-                tma.async_load(b[part], place, barrier, stage(queue.b[part], n))
-            for group in gl.static_range(len(queue.a)):
-                row, buffer = tile.row + group * ROWS, stage(queue.a[group], n)
+                tma.async_load(b[part], place, barrier, _part_buffer(queue, n, part, plan))
+            for band in gl.static_range(len(queue.a)):
+                row, buffer = tile.row + band * ROWS, stage(queue.a[band], n)
                 if plan.block_m < ROWS:  # The other rows hold anything. Their products are never stored.
                     buffer = buffer.slice(0, plan.block_m)
                 tma.async_load(a, [depth, row] if plan.transpose_a else [row, depth], barrier, buffer)
+            if plan.prefetch:
+                _prefetch(sources.pointers, tile, step, grid, plan)
             n += 1
+        if len(feed.buffers):
+            n = _feed_rows(sources.descriptors, feed, n, tile, tile.row, grid, plan)
+
+
+@gluon.jit
+def feed_in_turns(sources: gl.tuple, feeds: gl.tuple, grid: Grid, plan: gl.constexpr) -> None:
+    """For ping-pong, where each warpgroup has a feed of its own. This is a warp apart, so it holds up no operand."""
+    BANDS: gl.constexpr = plan.block_m // ROWS
+    ITEMS: gl.constexpr = plan.block_n // PIECE * len(sources)
+    n = 0
+    for first in range(gl.program_id(0), grid.total, 2 * gl.num_programs(0)):
+        for group in gl.static_range(len(feeds)):
+            index = first + group * gl.num_programs(0)
+            if index < grid.total:
+                tile = locate(index, grid, plan.block_m, plan.block_n)
+                for band in range(BANDS):
+                    _feed_rows(sources, feeds[group], n + band * ITEMS, tile, tile.row + band * ROWS, grid, plan)
+        n += BANDS * ITEMS

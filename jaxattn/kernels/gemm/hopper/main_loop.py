@@ -5,22 +5,30 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from jaxattn.kernels.casts import SCALE_BLOCK
-from jaxattn.kernels.gemm.hopper.records import ROWS, BothScales, Queue, first_column, numbers, part_scale_pointer
+from jaxattn.kernels.gemm.hopper.records import (
+    ROWS,
+    BothScales,
+    Queue,
+    column_scale_pointers,
+    first_column,
+    numbers,
+    part_scale_pointer,
+)
 from jaxattn.kernels.gemm.scales import Scales, scale_pointers
 from jaxattn.kernels.gemm.scheduler import Grid, Tile
 from jaxattn.kernels.hopper import product_layout
-from jaxattn.kernels.pipeline import await_full, release, stage
+from jaxattn.kernels.pipeline import Ring, await_full, publish, release, stage
 
 
 @gluon.jit
 def _zeros(queue: Queue, PART: gl.constexpr, plan: gl.constexpr) -> gl.tensor:
-    WIDTH: gl.constexpr = plan.widths[PART % len(plan.widths)]
+    WIDTH: gl.constexpr = plan.widths[PART % len(plan.widths)] * (plan.halves if plan.ping_pong else 1)
     return gl.zeros([ROWS, WIDTH], gl.float32, product_layout(WIDTH, queue.b[0].dtype.primitive_bitwidth))
 
 
 @gluon.jit
-def _operands(queue: Queue, n: gl.tensor, GROUP: gl.constexpr, PART: gl.constexpr, plan: gl.constexpr) -> tuple:
-    x, w = stage(queue.a[GROUP], n), stage(queue.b[PART], n)
+def _operands(queue: Queue, n: gl.tensor, BAND: gl.constexpr, PART: gl.constexpr, plan: gl.constexpr) -> tuple:
+    x, w = stage(queue.a[BAND], n), stage(queue.b[PART], n)
     if plan.transpose_a:
         x = x.permute((1, 0))
     if plan.transpose_b:
@@ -29,27 +37,35 @@ def _operands(queue: Queue, n: gl.tensor, GROUP: gl.constexpr, PART: gl.constexp
 
 
 @gluon.jit
-def _product(queue: Queue, n: gl.tensor, tile: Tile, GROUP: gl.constexpr, plan: gl.constexpr) -> tuple:
-    """One step's MMAs are always queued behind the last's, so the tensor cores never wait for this warpgroup."""
+def product(
+    queue: Queue, n: gl.tensor, tile: Tile, FIRST_BAND: gl.constexpr, BANDS: gl.constexpr, turns: Ring,
+    turn: gl.tensor, plan: gl.constexpr,
+) -> tuple:  # fmt: skip
+    """The parts of each band. One step's MMAs are always queued behind the last's, so the tensor cores never wait.
+
+    For ping-pong it ends its `turn` once the last step has started, and the other warpgroup queues up behind that.
+    """
     PARTS: gl.constexpr = len(queue.b)
     # A wait must name some tensor, and the accumulators are still in flight.
     nothing = gl.zeros([ROWS, 8], gl.float32, product_layout(8, 16))
     await_full(queue.ring, n)
     acc = ()
-    for part in gl.static_range(PARTS):
-        x, w = _operands(queue, n, GROUP, part, plan)
-        acc += (warpgroup_mma(x, w, _zeros(queue, part, plan), use_acc=False, is_async=True),)
+    for i in gl.static_range(BANDS * PARTS):
+        x, w = _operands(queue, n, FIRST_BAND + i // PARTS, i % PARTS, plan)
+        acc += (warpgroup_mma(x, w, _zeros(queue, i % PARTS, plan), use_acc=False, is_async=True),)
     for _ in range(tile.first + 1, tile.stop):
         await_full(queue.ring, n + 1)
         started = ()
-        for part in gl.static_range(PARTS):
-            x, w = _operands(queue, n + 1, GROUP, part, plan)
-            started += (warpgroup_mma(x, w, acc[part], is_async=True),)
+        for i in gl.static_range(BANDS * PARTS):
+            x, w = _operands(queue, n + 1, FIRST_BAND + i // PARTS, i % PARTS, plan)
+            started += (warpgroup_mma(x, w, acc[i], is_async=True),)
         acc = started
-        warpgroup_mma_wait(PARTS, deps=[nothing])
+        warpgroup_mma_wait(BANDS * PARTS, deps=[nothing])
         release(queue.ring, n)
         n += 1
-    sums = warpgroup_mma_wait(0, deps=acc + (nothing,))[:PARTS]
+    if plan.ping_pong:
+        publish(turns, turn)
+    sums = warpgroup_mma_wait(0, deps=acc + (nothing,))[: BANDS * PARTS]
     release(queue.ring, n)
     return sums
 
@@ -67,16 +83,16 @@ def _step_scales(pointers: gl.tensor, scales: Scales, step: gl.tensor, grid: Gri
 
 @gluon.jit
 def _start_block(
-    queue: Queue, n: gl.tensor, GROUP: gl.constexpr, PART: gl.constexpr, BLOCK: gl.constexpr, plan: gl.constexpr
+    queue: Queue, n: gl.tensor, BAND: gl.constexpr, PART: gl.constexpr, BLOCK: gl.constexpr, plan: gl.constexpr
 ) -> gl.tensor:
-    x = stage(queue.a[GROUP], n).slice(BLOCK * SCALE_BLOCK, SCALE_BLOCK, dim=1)
+    x = stage(queue.a[BAND], n).slice(BLOCK * SCALE_BLOCK, SCALE_BLOCK, dim=1)
     w = stage(queue.b[PART], n).slice(BLOCK * SCALE_BLOCK, SCALE_BLOCK, dim=1)
     return warpgroup_mma(x, w.permute((1, 0)), _zeros(queue, PART, plan), use_acc=False, is_async=True)
 
 
 @gluon.jit
 def _scaled_step(
-    queue: Queue, n: gl.tensor, acc: gl.tuple, a_scales: gl.tuple, b_scales: gl.tuple, GROUP: gl.constexpr,
+    queue: Queue, n: gl.tensor, acc: gl.tuple, a_scales: gl.tuple, b_scales: gl.tuple, BAND: gl.constexpr,
     plan: gl.constexpr,
 ) -> tuple:  # fmt: skip
     """FP8 MMAs keep fewer bits than fp32 while they add. So each block starts from zero, and is added here."""
@@ -88,7 +104,7 @@ def _scaled_step(
         await_full(queue.ring, n)
         started = ()
         for i in gl.static_range(plan.together * BLOCKS):
-            started += (_start_block(queue, n, GROUP, first + i // BLOCKS, i % BLOCKS, plan),)
+            started += (_start_block(queue, n, BAND, first + i // BLOCKS, i % BLOCKS, plan),)
         products = warpgroup_mma_wait(0, deps=started + (a_scales[0],))
         if first + plan.together == PARTS:
             release(queue.ring, n)
@@ -104,38 +120,37 @@ def _scaled_step(
 
 @gluon.jit
 def _scaled_product(
-    queue: Queue, n: gl.tensor, tile: Tile, scales: BothScales, grid: Grid, GROUP: gl.constexpr, plan: gl.constexpr
+    queue: Queue, n: gl.tensor, tile: Tile, scales: BothScales, grid: Grid, BAND: gl.constexpr, plan: gl.constexpr
 ) -> tuple:
     """Scales are loaded one step ahead of their use."""
     PARTS: gl.constexpr = len(queue.b)
-    width = plan.halves * grid.n
     acc, b_pointers = (), ()
     for part in gl.static_range(PARTS):
         acc += (_zeros(queue, part, plan),)
         b_pointers += (part_scale_pointer(scales, tile, grid, part, plan),)
-    a_pointers = scale_pointers(scales.a, tile.example, numbers(tile.row + GROUP * ROWS, acc[0], 0), grid.m)
+    a_pointers = scale_pointers(scales.a, tile.example, numbers(tile.row + BAND * ROWS, acc[0], 0), grid.m)
     a_next = _step_scales(a_pointers, scales.a, tile.first, grid, plan)
-    b_next = [_step_scales(pointer, scales.b, tile.first, grid, plan) for pointer in b_pointers]  # type: ignore[var-annotated]
+    b_next = [_step_scales(pointer, scales.b[0], tile.first, grid, plan) for pointer in b_pointers]  # type: ignore[var-annotated]
     for step in range(tile.first, tile.stop):
         a_scales, b_scales = a_next, b_next
         a_next = _step_scales(a_pointers, scales.a, step + 1, grid, plan)
-        b_next = [_step_scales(pointer, scales.b, step + 1, grid, plan) for pointer in b_pointers]  # type: ignore[var-annotated]
-        acc = _scaled_step(queue, n + step - tile.first, acc, a_scales, b_scales, GROUP, plan)
+        b_next = [_step_scales(pointer, scales.b[0], step + 1, grid, plan) for pointer in b_pointers]  # type: ignore[var-annotated]
+        acc = _scaled_step(queue, n + step - tile.first, acc, a_scales, b_scales, BAND, plan)
     if plan.column_scales:
         sums = ()
         for part in gl.static_range(PARTS):
             columns = numbers(first_column(tile, grid, part, plan), acc[part], 1)
-            sums += (acc[part] * gl.load(scale_pointers(scales.b, tile.example, columns, width))[None, :],)
+            sums += (acc[part] * gl.load(column_scale_pointers(scales, tile, columns, grid, part, plan))[None, :],)
         acc = sums
     return acc
 
 
 @gluon.jit
 def main_loop(
-    queue: Queue, n: gl.tensor, tile: Tile, scales: BothScales, grid: Grid, GROUP: gl.constexpr, plan: gl.constexpr
+    queue: Queue, n: gl.tensor, tile: Tile, scales: BothScales, grid: Grid, BAND: gl.constexpr, plan: gl.constexpr
 ) -> tuple:
     """A sum for each part. The tile's first step is item `n` of the queue."""
     if scales.a is None:
-        return _product(queue, n, tile, GROUP, plan)
+        return product(queue, n, tile, BAND, 1, None, 0, plan)
     else:
-        return _scaled_product(queue, n, tile, scales, grid, GROUP, plan)
+        return _scaled_product(queue, n, tile, scales, grid, BAND, plan)

@@ -10,7 +10,9 @@ from jaxattn.kernels.gemm.scheduler import Grid, Tile
 from jaxattn.kernels.pipeline import Ring
 
 ROWS = gl.constexpr(64)
-"""Of a warpgroup's product."""
+"""Of a band."""
+PIECE = gl.constexpr(64)
+"""Columns of a tile that is fed to the epilogue."""
 
 
 class Plan(NamedTuple):
@@ -21,7 +23,11 @@ class Plan(NamedTuple):
     widths: tuple[int, ...]
     halves: int
     """Of the weights, for each column of the result: 2 in a gated product, and otherwise 1."""
+    apart: bool
+    """Each half is a matrix of its own."""
     stages: int
+    ping_pong: bool
+    """Its halves lie side by side in one buffer, and are one product."""
     transpose_a: bool
     transpose_b: bool
     column_scales: bool
@@ -32,20 +38,42 @@ class Plan(NamedTuple):
     """The epilogue takes at most so many columns at a time."""
     staged: int
     """The first so many outputs are descriptors, and leave through shared memory. The rest are pointers."""
+    feed_stages: int
+    """For ping-pong: the slots of each warpgroup's `Feed`."""
+    prefetch: bool
+    """Whether the loader brings a tile's sources into L2 during its main loop."""
 
 
 class Queue(NamedTuple):
     ring: Ring
     a: gl.tuple
-    """For each warpgroup."""
+    """For each band."""
     b: gl.tuple
     """For each part."""
 
 
+class Feed(NamedTuple):
+    """A queue of the epilogue's tiles, each a band by a `PIECE`.
+
+    The cooperative schedule has no shared memory to spare, and nothing to multiply meanwhile. So there they follow each
+    tile's steps through the `Queue`, in the buffers of `a`.
+    """
+
+    ring: Ring
+    buffers: gl.tuple
+    """An item fills a slot of each. With none, the epilogue reads its sources itself."""
+
+
+class Sources(NamedTuple):
+    pointers: gl.tuple
+    descriptors: gl.tuple
+    """For the same arrays, if they come through a `Feed`."""
+
+
 class BothScales(NamedTuple):
     a: Any
-    b: Any
-    """`Scales` for FP8, and otherwise None."""
+    b: gl.tuple
+    """One for each matrix. All are `Scales` for FP8, and otherwise None."""
 
 
 @gluon.jit
@@ -56,7 +84,7 @@ def numbers(start: gl.tensor, like: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def first_column(tile: Tile, grid: Grid, PART: gl.constexpr, plan: gl.constexpr) -> gl.tensor:
-    column = tile.column + PART // len(plan.widths) * grid.n
+    column = tile.column + (0 if plan.apart else PART // len(plan.widths)) * grid.n
     if len(plan.widths) == 2:
         # The narrow part goes first where that keeps the wide one inside one block of scales.
         swapped = tile.column % plan.widths[0] != 0
@@ -65,5 +93,13 @@ def first_column(tile: Tile, grid: Grid, PART: gl.constexpr, plan: gl.constexpr)
 
 
 @gluon.jit
+def column_scale_pointers(
+    scales: BothScales, tile: Tile, columns: gl.tensor, grid: Grid, PART: gl.constexpr, plan: gl.constexpr
+) -> gl.tensor:
+    matrix = scales.b[PART // len(plan.widths) % len(scales.b)]
+    return scale_pointers(matrix, tile.example, columns, plan.halves // len(scales.b) * grid.n)
+
+
+@gluon.jit
 def part_scale_pointer(scales: BothScales, tile: Tile, grid: Grid, PART: gl.constexpr, plan: gl.constexpr) -> gl.tensor:
-    return scale_pointers(scales.b, tile.example, first_column(tile, grid, PART, plan), plan.halves * grid.n)
+    return column_scale_pointers(scales, tile, first_column(tile, grid, PART, plan), grid, PART, plan)

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from jaxattn.formats import Format
 from jaxattn.kernels.chiplets import chiplet_order
-from jaxattn.kernels.gemm.epilogue import Block, cut, store
+from jaxattn.kernels.gemm.epilogue import Block, cut, fetched, store
 from jaxattn.kernels.gemm.portable.loader import Cursor, Matrix, load, open_at, scaled
 from jaxattn.kernels.gemm.scheduler import Grid, Tile, locate
 
@@ -43,7 +43,7 @@ def _slice_starts(plan: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _main_loop(a: Cursor, b: Cursor, tile: Tile, n: tl.tensor, plan: tl.constexpr) -> tuple:
+def _main_loop(a: Cursor, b: tl.tuple, tile: Tile, n: tl.tensor, plan: tl.constexpr) -> tuple:
     if plan.slices == 1:
         acc = (tl.zeros([plan.block_m, plan.block_n], tl.float32),) * plan.halves
     else:
@@ -53,13 +53,14 @@ def _main_loop(a: Cursor, b: Cursor, tile: Tile, n: tl.tensor, plan: tl.constexp
         x = load(a, 0, depth, plan.transpose_a, plan.a_format, plan)
         sums = ()
         for half in tl.static_range(plan.halves):
-            w = load(b, half * n, depth, not plan.transpose_b, plan.b_format, plan)
-            if a.scales is None and b.scales is None:
+            weights, shift = b[half % len(b)], half // len(b) * n
+            w = load(weights, shift, depth, not plan.transpose_b, plan.b_format, plan)
+            if a.scales is None and weights.scales is None:
                 sums += (tl.dot(x, w, acc[half], input_precision=plan.precision),)
             else:
                 # FP8 matrix units keep fewer bits than fp32 while they add, so each block is added to the sum here.
                 product = scaled(tl.dot(x, w, input_precision=plan.precision), a, 0, depth + _slice_starts(plan))
-                sums += (acc[half] + scaled(product, b, half * n, depth + _slice_starts(plan)),)
+                sums += (acc[half] + scaled(product, weights, shift, depth + _slice_starts(plan)),)
         acc = sums
     if plan.slices > 1:
         acc = [tl.sum(part, 0) for part in acc]
@@ -68,20 +69,21 @@ def _main_loop(a: Cursor, b: Cursor, tile: Tile, n: tl.tensor, plan: tl.constexp
 
 @triton.jit
 def gemm(
-    a: Matrix, b: Matrix, inputs: tl.tuple, grid: Grid, out: tl.tuple, EPILOGUE: tl.constexpr, FUNCTION: tl.constexpr,
-    plan: tl.constexpr,
+    a: Matrix, b: tl.tuple, inputs: tl.tuple, sources: tl.tuple, grid: Grid, out: tl.tuple, EPILOGUE: tl.constexpr,
+    FUNCTION: tl.constexpr, plan: tl.constexpr,
 ) -> None:  # fmt: skip
+    """`b` has one `Matrix`, or one for each half."""
     tile = locate(chiplet_order(plan.chiplets), grid, plan.block_m, plan.block_n)
     rows, columns = tile.row + tl.arange(0, plan.block_m), tile.column + tl.arange(0, plan.block_n)
     a_depths = _slice_starts(plan) + tl.arange(0, plan.block_k)[None, :]
     b_depths = _slice_starts(plan) + tl.arange(0, plan.block_k)[:, None]
-    width = plan.halves * grid.n
+    width = plan.halves // len(b) * grid.n
     x = open_at(a, tile.example, rows[:, None], tile.row_stop, a_depths, grid.m, grid.k, plan.transpose_a)
-    w = open_at(b, tile.example, columns[None, :], grid.n, b_depths, width, grid.k, not plan.transpose_b)
+    w = [open_at(y, tile.example, columns[None, :], grid.n, b_depths, width, grid.k, not plan.transpose_b) for y in b]
     pieces = [cut(sums, plan.piece) for sums in _main_loop(x, w, tile, grid.n, plan)]
     for piece in tl.static_range(len(pieces[0])):
         columns = tile.column + piece * plan.piece + tl.arange(0, plan.piece)
-        block = Block(tile.example, rows, columns, tile.row_stop, grid.n)
+        block = fetched(Block(tile.example, rows, columns, tile.row_stop, grid.n, ()), sources, grid.m)
         results = EPILOGUE([half[piece] for half in pieces], block, inputs, FUNCTION)
-        for i in tl.static_range(len(out)):
-            store(out[i], results[i], block, tile.slab, grid.m)
+        for i in tl.static_range(len(results)):
+            store(out, results, i, block, tile.slab, grid.m)

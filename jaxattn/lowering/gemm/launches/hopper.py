@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,8 +10,8 @@ import jax
 from jaxattn import formats
 from jaxattn.configs.gemm.hopper import HopperGemm
 from jaxattn.configs.tiles import cdiv
-from jaxattn.kernels.gemm.hopper.kernel import gemm_sm90
-from jaxattn.kernels.gemm.hopper.records import ROWS, BothScales, Plan
+from jaxattn.kernels.gemm.hopper.kernel import gemm_sm90, gemm_sm90_ping_pong
+from jaxattn.kernels.gemm.hopper.records import PIECE, ROWS, BothScales, Plan, Sources
 from jaxattn.kernels.hopper import shared_layout
 from jaxattn.lowering.gemm.launches.product import BaseProduct, Epilogue
 from jaxattn.lowering.gemm.operands import values
@@ -20,26 +21,32 @@ from jaxattn.lowering.runtime.records import Descriptor, Output
 
 class Product(BaseProduct):
     def multiply(self, config: HopperGemm, epilogue: Epilogue, out: tuple[Output, ...]) -> list[jax.Array]:
-        problem, (a, b), first = self.problem, self.operands[:2], out[0]
-        halves = problem.n // first.shape[2]
+        problem, weights, first, halves = self.problem, self.operands.weights, out[0], epilogue.halves
         widths = config.widths(problem, halves)
-        grid, rows = self._grid(config, sum(widths), first), min(config.block_m, ROWS.value)
-        # There is shared memory for one staging buffer, which has one dtype.
-        staged = list(itertools.takewhile(lambda x: config.staged and x.dtype == first.dtype, out))
+        grid, rows = self._grid(config, sum(widths), halves), min(config.block_m, ROWS.value)
+        # There is shared memory for one staging buffer, which has one dtype. Halves take the place of slabs.
+        can_stage = config.staged and (first.shape[2] == grid.n or first.shape[0] == 1)
+        staged = list(itertools.takewhile(lambda x: can_stage and x.dtype == first.dtype, out))
         chunk = (1, rows, min(widths[-1], 128 // formats.of(first.dtype).nbytes(1)))
+        feed_stages, sources = config.feed_stages(problem, self.arch), epilogue.sources
+        fed = 0 < len(sources) <= feed_stages and all(x.dtype == sources[0].dtype and x.itemsize == 2 for x in sources)
         plan = Plan(
             block_m=config.block_m,
             block_n=sum(widths),
             block_k=config.block_k,
             widths=widths,
             halves=halves,
+            apart=len(weights) == 2,
             stages=config.stages,
+            ping_pong=config.ping_pong,
             transpose_a=problem.transpose_a,
             transpose_b=problem.transpose_b,
             column_scales=problem.b_scales == "column",
             together=1 if config.block_n == 256 else halves * len(widths),
-            piece=epilogue.piece(widths[0]),
+            piece=PIECE.value if fed else epilogue.piece(widths[0]),
             staged=len(staged),
+            feed_stages=feed_stages if config.ping_pong else 0,
+            prefetch=fed and not config.ping_pong,
         )
 
         def matrix(x: Any, lines: int, size: int, k_first: bool) -> Descriptor:
@@ -47,19 +54,32 @@ class Product(BaseProduct):
             return _descriptor(values(x), (size, problem.k)[::order], (lines, config.block_k)[::order])
 
         return launch(
-            gemm_sm90,
+            gemm_sm90_ping_pong if config.ping_pong else gemm_sm90,
             # The fewest programs that need no more waves: they finish together, and contend less.
             cdiv(grid.total, cdiv(grid.total, self.arch.units)),
             self.arch,
             {"num_warps": 4},
-            a=matrix(a, rows, problem.m, problem.transpose_a),
-            b=tuple(matrix(b, width, problem.n, not problem.transpose_b) for width in widths * halves),
+            a=matrix(self.operands.a, rows, problem.m, problem.transpose_a),
+            b=tuple(
+                matrix(weights[half % len(weights)], width, problem.n // len(weights), not problem.transpose_b)
+                for half in range(halves)
+                for width in widths
+            ),
             scales=BothScales(*self._both_scales()),
+            sources=Sources(
+                sources, tuple(_descriptor(x, (grid.m, int(grid.n)), (rows, PIECE.value)) for x in sources if fed)
+            ),
             grid=grid,
-            out=(*(_descriptor(x, x.shape, chunk) for x in staged), *out[len(staged) :]),
+            out=(*(_destination(x, int(grid.n), chunk) for x in staged), *out[len(staged) :]),
             plan=plan,
             **epilogue.arguments,
         )
+
+
+def _destination(out: Output, n: int, chunk: tuple[int, ...]) -> Descriptor:
+    """A joined output is seen as a slab for each half, so that a tile that overhangs the first leaves the second be."""
+    (_, m, width), whole = out.shape, _descriptor(out, out.shape, chunk)
+    return whole if width == n else replace(whole, shape=(2, m, n), strides=(n, width, 1))
 
 
 def _descriptor(x: Any, shape: tuple[int, ...], block: tuple[int, ...]) -> Descriptor:

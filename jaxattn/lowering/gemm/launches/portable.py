@@ -16,10 +16,10 @@ from jaxattn.lowering.runtime.records import TRITON_TYPES, Output, Stride, compi
 
 class Product(BaseProduct):
     def multiply(self, config: PortableGemm, epilogue: Epilogue, out: tuple[Output, ...]) -> list[jax.Array]:
-        problem, arch, (a, b) = self.problem, self.arch, self.operands[:2]
-        halves = problem.n // out[0].shape[2]
+        problem, arch, a, weights = self.problem, self.arch, self.operands.a, self.operands.weights
+        b, halves = weights[0], epilogue.halves
         dtype = a.dtype if problem.native_fp8(arch) else plain_dtype(a, b)
-        grid = self._grid(config, config.block_n // halves, out[0])
+        grid = self._grid(config, config.block_n // halves, halves)
         plan = Plan(
             block_m=config.block_m,
             block_n=config.block_n // halves,
@@ -43,7 +43,8 @@ class Product(BaseProduct):
             arch,
             compiler_options(arch, config.warps, config.stages, config.waves_per_eu, config.buffer_loads),
             a=Matrix(self._batched(values(a)), a_scales),
-            b=Matrix(self._batched(values(b)), b_scales),
+            b=tuple(Matrix(self._batched(values(x)), scales) for x, scales in zip(weights, b_scales, strict=True)),
+            sources=epilogue.sources,
             grid=grid._replace(m=Stride(grid.m)) if problem.transpose_a else grid,
             out=out,
             plan=plan,

@@ -21,7 +21,8 @@ from jaxattn.kernels.gemm.splits import gemm_sum_splits
 from jaxattn.lowering.functions.elementwise import ROUTINES
 from jaxattn.lowering.functions.records import Function
 from jaxattn.lowering.functions.tracing import loadable
-from jaxattn.lowering.gemm.operands import GemmOperands, GemmOptions
+from jaxattn.lowering.gemm.epilogues import adding_residual
+from jaxattn.lowering.gemm.operands import GemmOperands, GemmOptions, unpaired
 from jaxattn.lowering.quantize.operands import Quantized
 from jaxattn.lowering.runtime.batch import example_table
 from jaxattn.lowering.runtime.launch import launch
@@ -37,6 +38,9 @@ class Epilogue(NamedTuple):
     run: Any
     inputs: Any
     function: Function | None = None
+    halves: int = 1
+    """How many sums it takes."""
+    sources: tuple[jax.Array, ...] = ()
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -51,7 +55,7 @@ class Epilogue(NamedTuple):
         if self.function is None:
             return columns
         length = sum(20 if step.op in ROUTINES else 1 for step in self.function.steps)
-        return min(columns, 64) if length > 24 or len(self.function.outputs) > 1 else columns
+        return min(columns, 64) if length > 24 or len(self.function.outputs) > 1 or self.sources else columns
 
 
 @dataclass(frozen=True)
@@ -66,21 +70,30 @@ class BaseProduct(ABC):
 
     @abstractmethod
     def multiply(self, config: Any, epilogue: Epilogue, out: tuple[Output, ...]) -> list[jax.Array]:
-        """`out` has a matrix for each example and split, with half of the weights' columns if the epilogue is gated."""
+        """`out` has a matrix for each example and split."""
 
     def epilogue(self) -> Epilogue:
-        bias = None if self.operands.bias is None else self._batched(self.operands.bias)
-        if self.options.activation is None:
+        operands, activation = self.operands, self.options.activation
+        function, sources, bias = activation.function if activation else None, operands.sources, None
+        if operands.bias is not None:
+            batch = jnp.broadcast_shapes(*(x.shape for x in unpaired(operands.bias)))
+            bias = self._batched(jnp.concatenate([jnp.broadcast_to(x, batch) for x in unpaired(operands.bias)], -1))
+        if operands.residual is not None:
+            function, sources = adding_residual(function or Function.identity(1)), (*sources, operands.residual)
+        if function is None:
             return Epilogue(biased, bias)
-        arrays = tuple(self._batched(loadable(x)) for x in self.operands.arrays)
-        return Epilogue(activated, ActivationInputs(bias, arrays), self.options.activation.function)
+        inputs = ActivationInputs(bias, tuple(self._batched(loadable(x)) for x in operands.arrays))
+        sources = tuple(jnp.broadcast_to(x, (*self.batch, *x.shape[-2:])) for x in sources)
+        return Epilogue(activated, inputs, function, self.problem.halves, sources)
 
     def run(self, config: GemmConfig) -> list[jax.Array]:
         """Each result, as `[examples, m, columns]`."""
         problem, n = self.problem, self.problem.n // self.problem.halves
-        out = tuple(Output((problem.examples, problem.m, n), dtype) for dtype in self.options.dtypes)
+        kinds = zip(self.options.widths(problem.n), self.options.dtypes, strict=True)
+        out = tuple(Output((problem.examples, problem.m, width), dtype) for width, dtype in kinds)
+        epilogue = self.epilogue()
         if config.splits == 1:
-            return self.multiply(config, self.epilogue(), out)
+            return self.multiply(config, epilogue, out)
         partials = Output((problem.examples * config.splits, problem.m, problem.n), jnp.float32)
         elements = 4 * 4 * self.arch.wave_size  # 16 bytes for each thread of four warps
         columns = min(power_of_two(n), elements)
@@ -90,7 +103,8 @@ class BaseProduct(ABC):
             problem.examples * cdiv(problem.m, rows) * cdiv(n, columns),
             self.arch,
             {"num_warps": 4},
-            partials=self.multiply(config, Epilogue(biased, None), (partials,))[0],
+            partials=self.multiply(config, Epilogue(biased, None, halves=len(self.operands.weights)), (partials,))[0],
+            sources=epilogue.sources,
             m=problem.m,
             n=Stride(n),
             out=out,
@@ -98,11 +112,11 @@ class BaseProduct(ABC):
             HALVES=problem.halves,
             ROWS=rows,
             COLUMNS=columns,
-            **self.epilogue().arguments,
+            **epilogue.arguments,
         )
 
-    def _grid(self, config: GemmConfig, block_n: int, out: Output) -> Grid:
-        slabs, m, n = out.shape
+    def _grid(self, config: GemmConfig, block_n: int, halves: int) -> Grid:
+        slabs, m, n = self.problem.examples * config.splits, self.problem.m, self.problem.n // halves
         row_tiles, column_tiles = cdiv(m, config.block_m), cdiv(n, block_n)
         return Grid(
             m,
@@ -122,9 +136,10 @@ class BaseProduct(ABC):
             return Batched(x, Stride(0), None)
         return Batched(x, Stride(x.size // own), example_table(x.shape, self.batch))
 
-    def _both_scales(self) -> tuple[Scales | None, Scales | None]:
-        a, b = self.operands[:2]
-        return self._scales(a, self.problem.transpose_a), self._scales(b, not self.problem.transpose_b)
+    def _both_scales(self) -> tuple[Scales | None, tuple[Scales | None, ...]]:
+        """Of `a`, and of each matrix of weights."""
+        weights = tuple(self._scales(b, not self.problem.transpose_b) for b in self.operands.weights)
+        return self._scales(self.operands.a, self.problem.transpose_a), weights
 
     def _scales(self, x: Any, k_first: bool) -> Scales | None:
         if not isinstance(x, Quantized):

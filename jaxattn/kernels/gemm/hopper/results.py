@@ -1,0 +1,93 @@
+"""From a band's sums to memory: the epilogue, a piece at a time, with its tiles coming in and its results going out."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+
+from jaxattn.kernels.gemm.epilogue import Block, cut, fetched, store, with_tiles
+from jaxattn.kernels.gemm.hopper.records import ROWS, Feed, first_column, numbers
+from jaxattn.kernels.gemm.scheduler import Grid, Tile
+from jaxattn.kernels.pipeline import await_full, release, stage
+
+
+class Outlet(NamedTuple):
+    """What one warpgroup's epilogue reads and writes."""
+
+    inputs: gl.tuple
+    sources: gl.tuple
+    feed: Feed
+    """With this warpgroup's buffer alone."""
+    out: gl.tuple
+    staging: gl.tuple
+    """One buffer, if any output is staged."""
+
+
+@gluon.jit
+def _block(tile: Tile, row: gl.tensor, column: gl.tensor, like: gl.tensor, grid: Grid, plan: gl.constexpr) -> Block:
+    row_stop = gl.minimum(tile.row_stop, tile.row + plan.block_m)  # A tile may be shorter than a product.
+    return Block(tile.example, numbers(row, like, 0), numbers(column, like, 1), row_stop, grid.n, ())
+
+
+@gluon.jit
+def _received(feed: Feed, n: gl.tensor, like: gl.tensor, COUNT: gl.constexpr) -> tuple:
+    tiles = ()
+    for i in gl.static_range(COUNT):
+        await_full(feed.ring, n + i)
+        tiles += (stage(feed.buffers[0], n + i).load(like.type.layout).to(gl.float32),)
+    fence_async_shared()  # Or the copy engine might overtake those reads.
+    for i in gl.static_range(COUNT):
+        release(feed.ring, n + i)
+    return tiles
+
+
+@gluon.jit
+def _store_staged(
+    x: gl.tensor, out: tma.tensor_descriptor, staging: gl.shared_memory_descriptor, place: gl.tuple, stored: gl.tensor
+) -> gl.tensor:
+    chunks = cut(x.to(staging.dtype), staging.shape[2])
+    for i in gl.static_range(len(chunks)):
+        buffer = stage(staging, stored + i)
+        tma.store_wait(staging.shape[0] - 1)
+        buffer.store(chunks[i])
+        fence_async_shared()
+        tma.async_store(out, [place[0], place[1], place[2] + i * staging.shape[2]], buffer)
+    return stored + len(chunks)
+
+
+@gluon.jit
+def _store(
+    results: gl.tuple, outlet: Outlet, block: Block, place: gl.tuple, stored: gl.tensor, grid: Grid, plan: gl.constexpr
+) -> gl.tensor:
+    """The descriptor of a joined output has its halves for slabs."""
+    JOINED: gl.constexpr = len(results) - len(outlet.out)
+    for i in gl.static_range(len(results)):
+        if plan.staged == 0 or i - JOINED >= plan.staged:
+            store(outlet.out, results, i, block, place[0], grid.m)
+        elif JOINED and i < 2:
+            stored = _store_staged(results[i], outlet.out[0], outlet.staging[0], (i, place[1], place[2]), stored)
+        else:
+            stored = _store_staged(results[i], outlet.out[i - JOINED], outlet.staging[0], place, stored)
+    return stored
+
+
+@gluon.jit
+def finish_band(
+    sums: gl.tuple, tile: Tile, BAND: gl.constexpr, outlet: Outlet, fed: gl.tensor, stored: gl.tensor, grid: Grid,
+    EPILOGUE: gl.constexpr, FUNCTION: gl.constexpr, plan: gl.constexpr,
+) -> tuple:  # fmt: skip
+    """`fed` counts the items of the feed and `stored` the staged chunks. Returns both, moved on."""
+    for part in gl.static_range(len(plan.widths)):
+        pieces = [cut(x, plan.piece) for x in sums[part :: len(plan.widths)]]
+        for piece in gl.static_range(len(pieces[0])):
+            row, column = tile.row + BAND * ROWS, first_column(tile, grid, part, plan) + piece * plan.piece
+            block = _block(tile, row, column, pieces[0][piece], grid, plan)
+            if len(outlet.feed.buffers) == 0:
+                block = fetched(block, outlet.sources, grid.m)
+            else:
+                block = with_tiles(block, _received(outlet.feed, fed, pieces[0][piece], len(outlet.sources)))
+                fed += len(outlet.sources)
+            results = EPILOGUE([half[piece] for half in pieces], block, outlet.inputs, FUNCTION)
+            stored = _store(results, outlet, block, (tile.slab, row, column), stored, grid, plan)
+    return fed, stored

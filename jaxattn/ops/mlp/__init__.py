@@ -1,0 +1,1 @@
+"""`mlp`: its checks, its forward and backward passes, and the products that those are made of."""
