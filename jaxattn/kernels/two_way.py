@@ -28,13 +28,14 @@ def _write(
     LINES: tl.constexpr, FORMAT: tl.constexpr,
 ) -> None:  # fmt: skip
     """The tile's `K_AXIS` becomes the copy's last. A scale serves one line, or all `LINES` of the square."""
-    amax, blocks = tl.max(casts.magnitude(tile), K_AXIS, keep_dims=True), tl.cdiv(depths.size, SCALE_BLOCK)
+    sizes, blocks = casts.magnitude(tile), tl.cdiv(depths.size, SCALE_BLOCK)
     line, live = matrix * lines.size + lines.indices, lines.indices < lines.size
     if LINES == 1:
+        amax = tl.max(sizes, K_AXIS, keep_dims=True)
         inverse = casts.store_scale(copy.scales + line * blocks + depths.block, amax, live, FORMAT)
     else:
         band = matrix * tl.cdiv(lines.size, SCALE_BLOCK) + lines.block
-        inverse = casts.store_scale(copy.scales + band * blocks + depths.block, tl.max(amax), None, FORMAT)
+        inverse = casts.store_scale(copy.scales + band * blocks + depths.block, tl.max(sizes), None, FORMAT)
     mask = live & (depths.indices < depths.size)
     casts.store(copy.data + line * depths.size + depths.indices, tile * inverse, mask, FORMAT)
 

@@ -30,6 +30,11 @@ def gated(f: Callable[[jax.Array, jax.Array], jax.typing.ArrayLike]) -> Gated:
     return Gated(f)
 
 
+_erf = jax.custom_jvp(jax.lax.erf)
+"""JAX's own derivative splits the bits of its input. That is long, and looks as if it could jump."""
+_erf.defjvps(lambda tangent, _, x: tangent * (2 / math.sqrt(math.pi) * jnp.exp(-x * x)))
+
+
 def _gelu_tanh(x: jax.Array) -> jax.Array:
     """(1 + tanh u) / 2 is sigmoid 2u, which the derivative then shares."""
     return x * jax.nn.sigmoid(x * (math.sqrt(8 / math.pi) + 0.044715 * math.sqrt(8 / math.pi) * x * x))
@@ -38,7 +43,7 @@ def _gelu_tanh(x: jax.Array) -> jax.Array:
 NAMED: dict[str, Activation] = {
     "relu": jax.nn.relu,
     "relu2": lambda x: jnp.square(jax.nn.relu(x)),
-    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * math.sqrt(0.5))),
+    "gelu": lambda x: 0.5 * x * (1 + _erf(x * math.sqrt(0.5))),
     "gelu_tanh": _gelu_tanh,
     "silu": jax.nn.silu,
     "swiglu": gated(lambda gate, up: jax.nn.silu(gate) * up),

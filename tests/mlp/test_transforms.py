@@ -16,7 +16,7 @@ from tests.gemm.oracle import CLAMPED, operand
 from tests.gemm.test_cases import FN
 from tests.mlp import oracle
 from tests.sharding import meshes
-from tests.targets import on
+from tests.targets import lowered_for, on
 
 TOKENS, D, F = 8192, 2048, 6144
 LARGE = {
@@ -37,6 +37,15 @@ def test_bytes_kept_for_each_hidden_number(options, size):
     assert (
         sum(x.size * x.dtype.itemsize for x in kept if TOKENS in x.shape and x.size >= TOKENS * F) == size * TOKENS * F
     )
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])
+def test_a_smooth_activation_keeps_only_its_input(activation):
+    def pullback(x, down):
+        return jax.vjp(lambda x, down: mlp(x, down.T, down, activation=activation), x, down)[1]
+
+    kept = jax.tree.leaves(jax.eval_shape(pullback, LARGE["x"], LARGE["down"]))
+    assert [x.shape for x in kept].count((TOKENS, F)) == 1
 
 
 @pytest.mark.parametrize("compute_dtype", [None, FN])
@@ -186,3 +195,27 @@ def test_no_derivative_in_quantised_weights():
     down = operand(0, DOWN.shape, FN, (None, None))
     with pytest.raises(TypeError, match="no derivative in Quantized weights"):
         jax.grad(lambda scales: mlp(X, UP, Quantized(down.values, scales, down.block)).sum())(down.scales)
+
+
+@pytest.mark.parametrize("implementation", [None, "triton", "xla"])
+@pytest.mark.parametrize("sizes", [((0,), 4, 4), ((2, 0), 4, 4), ((3,), 0, 4), ((3,), 4, 0)], ids=str)
+def test_fp8_with_an_empty_axis(sizes, implementation):
+    tokens, d, f = sizes
+    given = {"x": np.ones((*tokens, d), "f"), "up": np.ones((d, 2 * f), "f"), "down": np.ones((f, d), "f")}
+    got = jax.jit(step(compute_dtype=FN, implementation=implementation))(given)
+    for name, like in (given | {"out": given["x"]}).items():
+        np.testing.assert_array_equal(got[name], np.zeros_like(like), strict=True)
+
+
+def test_fp8_under_checkpoint_inside_shard_map():
+    given, mesh = oracle.arrays((2, 128), 8, 12, dtype="float32"), meshes.mesh("auto", (2, 1))
+    layer = functools.partial(mlp, compute_dtype=FN)
+    mapped = jax.shard_map(jax.checkpoint(layer), mesh=mesh, in_specs=(P("x"), P(), P()), out_specs=P("x"))
+    assert_same(*(jax.jit(meshes.with_gradients(function))(*given.values()) for function in (mapped, layer)))
+
+
+@pytest.mark.parametrize("arch", on("sm90", "gfx942"))
+def test_fp8_lowers_with_its_gradient(arch, monkeypatch):
+    given = jax.eval_shape(lambda: oracle.arrays((256,), 128, 128, extras=("residual",)))
+    text = lowered_for(arch, jax.jit(step(compute_dtype=FN)), (given,), monkeypatch).as_text()
+    assert "dot_general" not in text and "stablehlo.transpose" not in text

@@ -14,9 +14,6 @@ from jaxattn.lowering.runtime.launch import launch
 from jaxattn.lowering.runtime.records import Output, Stride
 from jaxattn.lowering.two_way.operands import TwoWayOptions
 
-_TWO_RESIDENT = {"maxnreg": 128}
-"""With a few more registers an SM holds one thread block of 8 warps, and no loads overlap its stores."""
-
 
 def copies(x: jax.Array, likes: Any, options: TwoWayOptions, config: TwoWayConfig, arch: Architecture) -> Any:
     """`likes` has the shapes of the two copies."""
@@ -26,7 +23,7 @@ def copies(x: jax.Array, likes: Any, options: TwoWayOptions, config: TwoWayConfi
         quantize_two_way,
         math.prod(batch) * cdiv(height, formats.SCALE_BLOCK) * cdiv(width, formats.SCALE_BLOCK),
         arch,
-        {"num_warps": config.warps} | (_TWO_RESIDENT if arch.platform == "cuda" else {}),
+        {"num_warps": config.warps},
         x=x,
         height=Stride(height),
         width=Stride(width),

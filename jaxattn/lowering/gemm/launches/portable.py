@@ -26,7 +26,7 @@ class Product(BaseProduct):
             block_k=config.block_k,
             slices=config.slices,
             halves=halves,
-            piece=epilogue.piece(config.block_n // halves),
+            piece=epilogue.piece(min(config.block_n // halves, 32 if len(epilogue.sources) > 1 else 256)),
             whole_steps=problem.k % config.step == 0,
             transpose_a=problem.transpose_a,
             transpose_b=problem.transpose_b,
