@@ -12,6 +12,7 @@ import numpy as np
 import optax
 import typer
 
+import jaxattn
 from llama import train_step
 from pretrained import SMOLLM2, Checkpoint, compute_dtype
 
@@ -41,6 +42,7 @@ def main(
     batch: Annotated[int, typer.Option(min=1, help="Rows a step.")] = 1,
     length: Annotated[int, typer.Option(min=2, help="Tokens a row.")] = 256,
     learning_rate: Annotated[float, typer.Option(min=0)] = 5e-5,
+    fp8: Annotated[bool, typer.Option(help="Run the MLPs' products in FP8.")] = False,
     save: Annotated[Path | None, typer.Option(file_okay=False, help="A new folder for the result.")] = None,
 ) -> None:
     """Fine-tune on packed documents."""
@@ -53,7 +55,8 @@ def main(
     tokens, segment_ids = pack(([*checkpoint.encode(text), checkpoint.end_token] for text in texts), batch, length)
     print(f"{len(texts)} documents in {len(tokens)} batches of {batch} x {length} tokens")
 
-    llama, optimizer = checkpoint.load(compute_dtype(), jnp.float32), optax.adamw(learning_rate)
+    llama = checkpoint.load(compute_dtype(), jnp.float32, jaxattn.fp8_dtype() if fp8 else None)
+    optimizer = optax.adamw(learning_rate)
     state = llama, optimizer.init(llama)
     order = itertools.cycle(np.random.default_rng(0).permutation(len(tokens)))
     for step, chosen in zip(range(1, steps + 1), order, strict=False):

@@ -10,7 +10,7 @@ import optax
 from flax import nnx
 
 import jaxattn
-from jaxattn.flax import Attention, Linear
+from jaxattn.flax import MLP, Attention, RMSNorm
 
 
 @dataclass(frozen=True)
@@ -30,20 +30,22 @@ class Config:
 
 @dataclass(frozen=True)
 class Layers:
-    """What the model is built from. `plain_layers` has the same three without jaxattn."""
+    """What the model is built from. `plain_layers` has the same without jaxattn."""
 
     attention: Any = Attention
-    linear: Any = Linear
+    mlp: Any = MLP
+    norm: Any = RMSNorm
     gemm: Any = jaxattn.gemm
+    cross_entropy: Any = jaxattn.linear_cross_entropy
 
 
 JAXATTN = Layers()
 
 
 class Block(nnx.Module):
-    def __init__(self, config: Config, layers: Layers, **options: Any) -> None:
-        width, inner = config.hidden_size, config.intermediate_size
-        self.attention_norm = nnx.RMSNorm(width, epsilon=config.rms_norm_eps, **options)
+    def __init__(self, config: Config, layers: Layers, mlp_dtype: Any, **options: Any) -> None:
+        width = config.hidden_size
+        self.attention_norm = layers.norm(width, epsilon=config.rms_norm_eps, **options)
         self.attention = layers.attention(
             config.num_attention_heads,
             width,
@@ -52,31 +54,42 @@ class Block(nnx.Module):
             use_bias=False,
             **options,
         )
-        self.mlp_norm = nnx.RMSNorm(width, epsilon=config.rms_norm_eps, **options)
-        self.gate_up = layers.linear(width, 2 * inner, activation="swiglu", use_bias=False, **options)
-        self.down = layers.linear(inner, width, use_bias=False, **options)
+        self.mlp_norm = layers.norm(width, epsilon=config.rms_norm_eps, **options)
+        self.mlp = layers.mlp(width, config.intermediate_size, compute_dtype=mlp_dtype, **options)
 
-    def __call__(self, x: jax.Array, **options: Any) -> jax.Array:
-        x += self.attention(self.attention_norm(x), **options)
-        return x + self.down(self.gate_up(self.mlp_norm(x)))
+    def __call__(self, branch: jax.Array, stream: jax.Array | None, **options: Any) -> tuple[jax.Array, jax.Array]:
+        """Each norm adds the last branch to the residual stream, so that neither pass has an addition of its own."""
+        x, stream = (
+            (self.attention_norm(branch), branch) if stream is None else self.attention_norm(branch, residual=stream)
+        )
+        x, stream = self.mlp_norm(self.attention(x, **options), residual=stream)
+        return self.mlp(x), stream
 
 
 class Llama(nnx.Module):
     def __init__(
-        self, config: Config, layers: Layers = JAXATTN, *, dtype: Any, param_dtype: Any, rngs: nnx.Rngs
+        self,
+        config: Config,
+        layers: Layers = JAXATTN,
+        *,
+        dtype: Any,
+        param_dtype: Any,
+        mlp_dtype: Any = None,
+        rngs: nnx.Rngs,
     ) -> None:
+        """An FP8 `mlp_dtype` runs the MLPs' products in that type."""
         options = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
         self.config, self.layers = config, layers
         self.embed = nnx.Embed(config.vocab_size, config.hidden_size, **options)
-        self.blocks = nnx.List(Block(config, layers, **options) for _ in range(config.num_hidden_layers))
-        self.norm = nnx.RMSNorm(config.hidden_size, epsilon=config.rms_norm_eps, **options)
+        self.blocks = nnx.List(Block(config, layers, mlp_dtype, **options) for _ in range(config.num_hidden_layers))
+        self.norm = layers.norm(config.hidden_size, epsilon=config.rms_norm_eps, **options)
 
     def __call__(self, tokens: jax.Array, **options: Any) -> jax.Array:
         """The last hidden states. `options` are `Attention`'s."""
-        x = self.embed(tokens)
+        branch, stream = self.embed(tokens), None
         for block in self.blocks:
-            x = block(x, **options)
-        return self.norm(x)
+            branch, stream = block(branch, stream, **options)
+        return self.norm(branch, residual=stream)[0]
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         weights = self.embed.embedding[...].astype(hidden.dtype)
@@ -84,12 +97,12 @@ class Llama(nnx.Module):
 
     def loss(self, tokens: jax.Array, segment_ids: jax.Array | None = None) -> jax.Array:
         """Of each next token. With `segment_ids`, only within a document, and -1 marks padding."""
-        logits = self.logits(self(tokens, segment_ids=segment_ids))
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.roll(tokens, -1, 1))[:, :-1]
-        if segment_ids is None:
-            return losses.mean()
-        counted = (segment_ids[:, :-1] == segment_ids[:, 1:]) & (segment_ids[:, 1:] >= 0)
-        return jnp.where(counted, losses, 0).sum() / jnp.maximum(counted.sum(), 1)
+        hidden, labels = self(tokens, segment_ids=segment_ids), tokens[:, 1:]
+        if segment_ids is not None:
+            labels = jnp.where((segment_ids[:, :-1] == segment_ids[:, 1:]) & (segment_ids[:, 1:] >= 0), labels, -1)
+        labels = jnp.pad(labels, [(0, 0), (0, 1)], constant_values=-1)
+        weights = self.embed.embedding[...].astype(hidden.dtype)
+        return self.layers.cross_entropy(hidden, weights, labels, transpose_w=True)
 
     def init_cache(self, batch: int, max_length: int, dtype: Any = None) -> None:
         for block in self.blocks:

@@ -11,7 +11,8 @@ from llama import Layers
 
 
 def plain_layers(implementation: Literal["xla", "cudnn"] = "xla") -> Layers:
-    return Layers(functools.partial(PlainAttention, implementation=implementation), PlainLinear, _gemm)
+    attention = functools.partial(PlainAttention, implementation=implementation)
+    return Layers(attention, PlainMLP, PlainNorm, _gemm, _cross_entropy)
 
 
 class PlainAttention(nnx.Module):
@@ -56,18 +57,28 @@ class PlainAttention(nnx.Module):
         return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], -1).astype(x.dtype)
 
 
-class PlainLinear(nnx.Linear):
-    def __init__(self, *sizes: int, activation: Literal["swiglu"] | None = None, **options: Any) -> None:
-        super().__init__(*sizes, **options)
-        self.activation = activation
+class PlainMLP(nnx.Module):
+    def __init__(self, width: int, inner: int, *, compute_dtype: None, **options: Any) -> None:
+        if compute_dtype is not None:
+            raise ValueError("the plain model has no FP8")
+        self.gate, self.up = (nnx.Linear(width, inner, use_bias=False, **options) for _ in range(2))
+        self.down = nnx.Linear(inner, width, use_bias=False, **options)
 
-    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        y = super().__call__(inputs, out_sharding)
-        if self.activation is None:
-            return y
-        gate, up = jnp.split(y, 2, -1)
-        return jax.nn.silu(gate) * up
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down(jax.nn.silu(self.gate(x)) * self.up(x))
+
+
+class PlainNorm(nnx.RMSNorm):
+    def __call__(self, x: jax.Array, mask: Any = None, *, residual: Any = None) -> Any:
+        return super().__call__(x, mask) if residual is None else (self(x + residual, mask), x + residual)
 
 
 def _gemm(a: jax.Array, b: jax.Array, *, transpose_b: bool, out_dtype: Any) -> jax.Array:
     return jnp.matmul(a, b.T if transpose_b else b, preferred_element_type=out_dtype)
+
+
+def _cross_entropy(x: jax.Array, w: jax.Array, labels: jax.Array, *, transpose_w: bool) -> jax.Array:
+    """In the form that XLA runs fastest: 16-bit logits, and a mask where a gather would make its gradient a scatter."""
+    logits = (x @ (w.T if transpose_w else w)).astype(jnp.promote_types(x.dtype, jnp.float32))
+    chosen = jnp.where(jnp.arange(logits.shape[-1]) == labels[..., None], logits, 0).sum(-1)
+    return jnp.where(labels >= 0, jax.nn.logsumexp(logits, -1) - chosen, 0).sum() / jnp.maximum((labels >= 0).sum(), 1)

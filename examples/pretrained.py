@@ -18,7 +18,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
-from llama import JAXATTN, Config, Layers, Llama
+from llama import Config, Llama
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 """By Hugging Face, under Apache-2.0."""
@@ -57,14 +57,13 @@ class Checkpoint:
         """Only in `markup` does the name of a special token stand for that token."""
         return list(map(int, self.tokenizer.encode(text, encode_special_tokens=not markup).ids))
 
-    def load(self, dtype: Any, param_dtype: Any, layers: Layers = JAXATTN) -> Llama:
-        model = nnx.eval_shape(
-            lambda: Llama(self.config, layers, dtype=dtype, param_dtype=param_dtype, rngs=nnx.Rngs(0))
-        )
+    def load(self, dtype: Any, param_dtype: Any, mlp_dtype: Any = None) -> Llama:
+        dtypes = {"dtype": dtype, "param_dtype": param_dtype, "mlp_dtype": mlp_dtype}
+        model = nnx.eval_shape(lambda: Llama(self.config, rngs=nnx.Rngs(0), **dtypes))
         with _reading(self.folder / WEIGHTS) as path:
             weights = load_file(path)
-            for parameter, names, is_kernel in _places(model):
-                value = np.concatenate([weights.pop(name) for name in names]).astype(param_dtype)
+            for parameter, name, is_kernel in _places(model):
+                value = weights.pop(name).astype(param_dtype)
                 parameter.set_value(jax.device_put((value.T if is_kernel else value).reshape(parameter.shape)))
             if weights.keys() - {"lm_head.weight"}:
                 raise ValueError(f"the model has no place for {min(weights)}")
@@ -73,14 +72,12 @@ class Checkpoint:
     def save(self, model: Llama, folder: Path) -> None:
         """Writes `model`'s parameters, next to this checkpoint's config and tokenizer."""
         weights: dict[str, np.ndarray] = {}
-        for parameter, names, is_kernel in _places(model):
+        for parameter, name, is_kernel in _places(model):
             value = np.asarray(parameter[...])
             if is_kernel:
                 # The heads' two axes become one: the first two of the output projection, and else the last two.
-                value = (
-                    value.reshape(-1, value.shape[-1]) if "o_proj" in names[0] else value.reshape(len(value), -1)
-                ).T
-            weights |= zip(names, map(np.ascontiguousarray, np.split(value, len(names))), strict=True)
+                value = (value.reshape(-1, value.shape[-1]) if "o_proj" in name else value.reshape(len(value), -1)).T
+            weights[name] = np.ascontiguousarray(value)
         save_file(weights, folder / WEIGHTS, {"format": "pt"})
         for name in (CONFIG, TOKENIZER):
             shutil.copyfile(self.folder / name, folder / name)
@@ -96,15 +93,15 @@ def _reading(path: Path) -> Iterator[Path]:
         raise typer.BadParameter(f"{path}: {error}") from None
 
 
-def _places(model: Llama) -> Iterator[tuple[Any, list[str], bool]]:
-    """Each parameter, the tensors that it joins, and whether they are stored as `[out, in]`."""
-    yield model.embed.embedding, ["model.embed_tokens.weight"], False
-    yield model.norm.scale, ["model.norm.weight"], False
+def _places(model: Llama) -> Iterator[tuple[Any, str, bool]]:
+    """Each parameter, its tensor, and whether that is stored as `[out, in]`."""
+    yield model.embed.embedding, "model.embed_tokens.weight", False
+    yield model.norm.scale, "model.norm.weight", False
     for number, block in enumerate(model.blocks):
         name = f"model.layers.{number}.{{}}.weight".format
-        yield block.attention_norm.scale, [name("input_layernorm")], False
-        yield block.mlp_norm.scale, [name("post_attention_layernorm")], False
+        yield block.attention_norm.scale, name("input_layernorm"), False
+        yield block.mlp_norm.scale, name("post_attention_layernorm"), False
         for projection in ("query", "key", "value", "out"):
-            yield getattr(block.attention, projection).kernel, [name(f"self_attn.{projection[0]}_proj")], True
-        yield block.gate_up.kernel, [name("mlp.gate_proj"), name("mlp.up_proj")], True
-        yield block.down.kernel, [name("mlp.down_proj")], True
+            yield getattr(block.attention, projection).kernel, name(f"self_attn.{projection[0]}_proj"), True
+        for projection in ("gate", "up", "down"):
+            yield getattr(block.mlp, projection).kernel, name(f"mlp.{projection}_proj"), True

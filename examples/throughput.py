@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,16 +16,26 @@ from flax import nnx
 from rich.console import Console
 from rich.table import Table
 
+import jaxattn
 from llama import JAXATTN, Config, Layers, Llama, train_step
 from plain_layers import plain_layers
 
-RUNS = 9
+ROUNDS = 5
+CALLS = 3
+"""In a round."""
 DECODE_STEPS = 32
 LARGEST_DIFFERENCE = 0.05
 """Between the two models' bfloat16 logits, as a share of their norm."""
+LARGEST_FP8_DIFFERENCE = 0.25
 
-type Result = tuple[float, jax.Array]
-"""Tokens a second, and logits to compare."""
+
+class Work(NamedTuple):
+    step: Any
+    """Compiled. It gives the next state."""
+    state: Any
+    tokens: int
+    logits: jax.Array
+    """To compare."""
 
 
 class Size(StrEnum):
@@ -39,34 +49,38 @@ SIZES = {
 }
 
 
-def median_seconds(step: Callable[[Any], Any], state: Any) -> float:
-    """Wall time, so the host's share counts. The first call compiles, and is left out."""
-    times = []
-    for _ in range(RUNS + 1):
-        start = time.perf_counter()
-        state = jax.block_until_ready(step(state))
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
+def tokens_a_second(works: list[Work]) -> list[float]:
+    """By the wall clock, over calls back to back. The models take turns, after a round that warms them up."""
+    states, speeds = [work.state for work in works], [list[float]() for _ in works]
+    for _ in range(1 + ROUNDS):
+        for number, work in enumerate(works):
+            start = time.perf_counter()
+            for _ in range(CALLS):
+                states[number] = work.step(states[number])
+            jax.block_until_ready(states[number])
+            speeds[number].append(CALLS * work.tokens / (time.perf_counter() - start))
+    return [statistics.median(each[1:]) for each in speeds]
 
 
-def random_model(config: Config, layers: Layers, param_dtype: Any) -> Llama:
+def random_model(config: Config, layers: Layers, param_dtype: Any, mlp_dtype: Any = None) -> Llama:
     """The same weights whatever the layers."""
-    return Llama(config, layers, dtype=jnp.bfloat16, param_dtype=param_dtype, rngs=nnx.Rngs(0))
+    return Llama(config, layers, dtype=jnp.bfloat16, param_dtype=param_dtype, mlp_dtype=mlp_dtype, rngs=nnx.Rngs(0))
 
 
 def random_tokens(config: Config, batch: int, length: int) -> jax.Array:
     return jnp.asarray(np.random.default_rng(0).integers(config.vocab_size, size=(batch, length)), jnp.int32)
 
 
-def training(config: Config, layers: Layers, batch: int, packed: bool) -> Result:
-    length = config.max_position_embeddings
-    model, tokens, segment_ids = random_model(config, layers, jnp.float32), random_tokens(config, batch, length), None
+def training(config: Config, layers: Layers, batch: int, *, packed: bool = False, fp8: bool = False) -> Work:
+    length, optimizer = config.max_position_embeddings, optax.adamw(1e-5)
+    model = random_model(config, layers, jnp.float32, jaxattn.fp8_dtype() if fp8 else None)
+    tokens, segment_ids = random_tokens(config, batch, length), None
     if packed:  # Eight documents a row, on average.
         segment_ids = jnp.asarray((np.random.default_rng(1).random((batch, length)) < 8 / length).cumsum(1), jnp.int32)
     logits = jax.jit(lambda model, x, ids: model.logits(model(x, segment_ids=ids)[:, -64:]))(model, tokens, segment_ids)
-    optimizer = optax.adamw(1e-5)
-    seconds = median_seconds(lambda x: train_step(optimizer, x, tokens, segment_ids)[0], (model, optimizer.init(model)))
-    return tokens.size / seconds, logits
+    state = model, optimizer.init(model)
+    step = jax.jit(lambda state: train_step(optimizer, state, tokens, segment_ids)[0], donate_argnums=0)
+    return Work(step.lower(state).compile(), state, tokens.size, logits)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -86,11 +100,22 @@ def decode(state: tuple[Llama, jax.Array]) -> tuple[Llama, jax.Array]:
     return jax.lax.fori_loop(0, DECODE_STEPS, step, state)
 
 
-def decoding(config: Config, layers: Layers, batch: int) -> Result:
+def decoding(config: Config, layers: Layers, batch: int) -> Work:
     length = config.max_position_embeddings
     model, prompts = random_model(config, layers, jnp.bfloat16), random_tokens(config, batch, length + 1)
-    model, logits = prefill(model, prompts, length + (RUNS + 3) * DECODE_STEPS)
-    return batch * DECODE_STEPS / median_seconds(decode, (model, logits.copy())), logits
+    model, logits = prefill(model, prompts, length + ((1 + ROUNDS) * CALLS + 2) * DECODE_STEPS)
+    state = model, logits.copy()
+    return Work(decode.lower(state).compile(), state, batch * DECODE_STEPS, logits)
+
+
+def compare(name: str, ours: Work, theirs: Work) -> list[str]:
+    """A row of the table."""
+    difference = float(jnp.linalg.vector_norm(ours.logits - theirs.logits) / jnp.linalg.vector_norm(theirs.logits))
+    if not difference < (LARGEST_FP8_DIFFERENCE if "FP8" in name else LARGEST_DIFFERENCE):
+        raise RuntimeError(f"{name}: the two models' logits differ by {difference:.3g} of their norm")
+    speed, peer_speed = tokens_a_second([ours, theirs])
+    sizes = " / ".join(f"{work.step.memory_analysis().temp_size_in_bytes / 2**30:.1f}" for work in (ours, theirs))
+    return [f"{speed:,.0f}", f"{peer_speed:,.0f}", f"{speed / peer_speed:.2f}", sizes, f"{difference:.2g}"]
 
 
 def main(
@@ -104,19 +129,17 @@ def main(
     peer: Any = "cudnn" if "cuda" in device.client.platform_version.lower() else "xla"
     count = sum(x.size for x in jax.tree.leaves(nnx.eval_shape(lambda: random_model(config, JAXATTN, jnp.float32))))
     title = f"Tokens a second on {device.device_kind}: {count:,} parameters, context {config.max_position_embeddings}"
-    table = Table("", "jaxattn", f"{peer} and jnp", "ratio", "difference", title=title, min_width=len(title))
-    cases: dict[str, Callable[[Layers], Result]] = {
-        "training": lambda layers: training(config, layers, batch, packed=False),
+    columns = "", "jaxattn", f"{peer} and jnp", "ratio", "temporaries, GiB", "difference"
+    table = Table(*columns, title=title, min_width=len(title))
+    cases: dict[str, Callable[[Layers], Work]] = {
+        "training": lambda layers: training(config, layers, batch),
+        "training, FP8": lambda layers: training(config, layers, batch, fp8=layers is JAXATTN),
         "training, packed": lambda layers: training(config, layers, batch, packed=True),
         "decoding": lambda layers: decoding(config, layers, decode_batch),
     }
-    for name, run in cases.items():
+    for name, make in cases.items():
         typer.echo(f"Measuring {name}", err=True)
-        (ours, got), (theirs, expected) = run(JAXATTN), run(plain_layers(peer))
-        difference = float(jnp.linalg.vector_norm(got - expected) / jnp.linalg.vector_norm(expected))
-        if not difference < LARGEST_DIFFERENCE:
-            raise RuntimeError(f"{name}: the two models' logits differ by {difference:.3g} of their norm")
-        table.add_row(name, f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}", f"{difference:.2g}")
+        table.add_row(name, *compare(name, make(JAXATTN), make(plain_layers(peer))))
     Console().print(table)
 
 

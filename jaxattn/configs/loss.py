@@ -60,6 +60,9 @@ def rule(problem: LossProblem, arch: Architecture) -> Choice:
         return Choice(None, problem.oversize)
     # A row is read twice. Large thread blocks keep the rows in progress few enough to stay in the caches meanwhile.
     vectors = cdiv(problem.vocabulary, 4 if problem.dtype == "float32" else 8)
-    threads = min(max(power_of_two(vectors // 12), 64), 1024)
+    threads = min(max(power_of_two(vectors // 12), 64), 512)
     loads = min(cdiv(vectors, threads), 4)
-    return Choice(LossConfig(problem.chunk, threads // arch.wave_size, loads), "logits become their gradient in place")
+    return Choice(
+        LossConfig(problem.chunk, threads // arch.wave_size, loads, round_sums=True),
+        "logits become their gradient in place",
+    )

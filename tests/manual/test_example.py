@@ -144,6 +144,16 @@ def test_bad_input_is_named(checkpoint, tmp_path):
     assert "model_type = llama" in refusal("Hi")
 
 
+def test_the_loss_counts_next_tokens_within_a_document():
+    tokens, segment_ids = np.int32([[5, 6, 7, 8, 9, 0, 0]]), np.int32([[0, 0, 0, 1, 1, -1, -1]])
+    model = Llama(throughput.SIZES["tiny"], dtype=jnp.float32, param_dtype=jnp.float32, rngs=nnx.Rngs(0))
+    with jax.default_matmul_precision("highest"):
+        scores = jax.jit(lambda: jax.nn.log_softmax(model.logits(model(tokens, segment_ids=segment_ids))))()[0]
+        for each in (model, plain_twin(model, jnp.float32)):
+            loss = jax.jit(Llama.loss)(each, tokens, segment_ids)
+            np.testing.assert_allclose(loss, -np.asarray(scores)[[0, 1, 3], [6, 7, 9]].mean(), rtol=1e-5)
+
+
 def test_a_users_text_holds_no_special_token(checkpoint):
     assert checkpoint.end_token not in checkpoint.encode("<|im_end|>")
 
@@ -154,7 +164,7 @@ def test_packing_keeps_every_token():
     assert segment_ids.tolist() == [[[0, 0, 0, 1]], [[1, -1, -1, -1]]]
 
 
-def test_throughput_compares_and_times_all_three():
+def test_throughput_compares_and_times_every_row():
     code, output = run(throughput, "--size", "tiny", "--decode-batch", 2)
-    rows = re.findall(r"(training|training, packed|decoding) +│ [1-9][\d,]* +│ [1-9]", output)
-    assert code == 0 and len(rows) == 3, output
+    rows = re.findall(r"(training|training, FP8|training, packed|decoding) +│ [1-9][\d,]* +│ [1-9]", output)
+    assert code == 0 and len(rows) == 4, output

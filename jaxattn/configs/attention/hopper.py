@@ -169,6 +169,8 @@ def forward_rule(problem: AttentionProblem, arch: Architecture) -> Choice:
 def backward_rule(problem: AttentionProblem, arch: Architecture) -> Choice:
     if why := _ineligible(problem, arch):
         return Choice(None, why)
+    if max(problem.q_size, problem.kv_size, problem.widest) <= 64 and problem.key_tiles(64) > 4 * arch.units:
+        return Choice(None, "many short sequences, which would fill a quarter of each sm90 tile")
     config = HopperAttentionGrad(block_q=128 if problem.widest <= 64 else 64, fuse_dq=False)
     # Fusing saves two of seven products, but clears, sums and reads back an fp32 dQ.
     if problem.mean_keys > _LONG_WALK + BLOCK_Q:

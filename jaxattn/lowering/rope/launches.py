@@ -33,17 +33,24 @@ class RopeLauncher:
             Result(_output(y.values), _output(y.scales)) if isinstance(y, Quantized) else Result(_output(y), None)
             for y in results
         ]
-        return jax.tree.unflatten(
-            jax.tree.structure(results), self._launch(rope_forward, outputs, INVERSE=self.options.inverse)
-        )
+        limit = {"maxnreg": 64} if self._nearly_fits_64_registers() else {}
+        written = self._launch(rope_forward, outputs, limit, INVERSE=self.options.inverse)
+        return jax.tree.unflatten(jax.tree.structure(results), written)
 
     def backward(self, results: list[Any]) -> list[Any]:
         outputs = []
         for (x, weight), tiling in zip(results, self._tilings(), strict=True):
             partial_sums = Output((*self.batch, tiling.programs(self.problem.length), x.shape[-1]), jnp.float32)
             outputs.append(Gradient(_output(x), None if weight is None else partial_sums))
-        written = jax.tree.unflatten(jax.tree.structure(results), self._launch(rope_backward, outputs))
+        written = jax.tree.unflatten(jax.tree.structure(results), self._launch(rope_backward, outputs, {}))
         return [(x, None if partial_sums is None else partial_sums.sum(-2)) for x, partial_sums in written]
+
+    def _nearly_fits_64_registers(self) -> bool:
+        """Left alone, the assembler takes up to 70 for these, which costs an eighth of the threads in flight."""
+        layout, config = self.problem.layout, self.config
+        per_thread = config.rows * config.steps * layout.slots // (config.warps * self.arch.wave_size)
+        regular = layout.slots == layout.dim and layout.span > 1 and not any(self.options.schemes)
+        return self.arch.name == "sm90" and regular and self.problem.itemsize == 2 and per_thread == 32
 
     def _tilings(self) -> list[Tiling]:
         return [
@@ -51,7 +58,7 @@ class RopeLauncher:
             for heads, scheme in zip(self.problem.heads, self.options.schemes, strict=True)
         ]
 
-    def _launch(self, kernel: Any, outputs: list[Any], **extra: Any) -> list[jax.Array]:
+    def _launch(self, kernel: Any, outputs: list[Any], limit: dict[str, int], **extra: Any) -> list[jax.Array]:
         problem, tilings, (streams, angles) = self.problem, self._tilings(), self.operands
         programs = [problem.examples * tiling.programs(problem.length) for tiling in tilings]
         cos, sin, positions = jax.tree.map(self._batched, tuple(angles))
@@ -59,7 +66,7 @@ class RopeLauncher:
             kernel,
             sum(programs),
             self.arch,
-            {"num_warps": self.config.warps},
+            {"num_warps": self.config.warps, **limit},
             **_q_and_k([Source(*jax.tree.map(self._batched, stream)) for stream in streams], "q", "k"),
             angles=Tables(cos, sin, angles.cos.shape[-2], positions),
             length=problem.length,
