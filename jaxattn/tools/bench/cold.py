@@ -1,9 +1,8 @@
 """Times several programs against each other, with their operands out of the cache."""
 
 import itertools
-import math
 import statistics
-import time
+import timeit
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,60 +12,38 @@ import jax.numpy as jnp
 from jaxattn.lowering.runtime import target
 from jaxattn.lowering.runtime.launch import launch
 from jaxattn.lowering.runtime.records import Output
+from jaxattn.tools.bench import sustained
+from jaxattn.tools.bench.sustained import Loop
 from jaxattn.tools.bench.timing import on_cuda
-from jaxattn.tools.samples import size_in_bytes
 
 ROUNDS = 9
 _FLUSH_BYTES = 2**27
 """Over twice the L2 of any NVIDIA chip up to Hopper."""
-_ROTATED_BYTES = 2**29
-"""Twice the largest AMD cache."""
-_LOOP_MICROSECONDS = 10_000
+_LOOP_SECONDS = 0.01
 
 
 class Program:
     """A function, compiled for the shapes of `like` and for timing.
 
-    On CUDA its time is the sum of its kernels, and elsewhere wall time. On ROCm that is over a jitted loop through
-    copies of the operands, since one call takes the host longer than it takes the GPU.
+    On CUDA its time is the sum of its kernels, and elsewhere wall time. On ROCm that is of a `Loop`, since one call
+    takes the host longer than it takes the GPU.
     """
 
     def __init__(self, function: Callable[..., Any], like: Sequence[Any], *, looped: bool | None = None) -> None:
-        size = size_in_bytes(like)
-        self._copies = min(math.ceil(_ROTATED_BYTES / max(size, 1)), 16)
-        self._looped = target.local_gpu() is not None and not on_cuda() if looped is None else looped
-
-        def loop(turns: jax.Array, copies: list[Any]) -> Any:
-            def turn(_: jax.Array, results: list[Any]) -> list[Any]:
-                # The barrier hides that every turn does the same.
-                return [function(*arguments) for arguments in jax.lax.optimization_barrier((copies, results))[0]]
-
-            zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *like))
-            return jax.lax.fori_loop(0, turns, turn, [zeros] * len(copies))
-
-        if self._looped:
-            self._compiled = jax.jit(loop).lower(1, [tuple(like)] * self._copies).compile()
-        else:
-            self._compiled = jax.jit(lambda *arguments: function(*arguments)).lower(*like).compile()
+        looped = target.local_gpu() is not None and not on_cuda() if looped is None else looped
+        self._compiled: Any = (
+            Loop(function, like) if looped else jax.jit(lambda *arguments: function(*arguments)).lower(*like).compile()
+        )
 
     def __call__(self, *arguments: Any) -> Any:
-        return self._compiled(1, [arguments] * self._copies)[0] if self._looped else self._compiled(*arguments)
+        return self._compiled(*arguments)
 
     def wall_time(self, arguments: Sequence[Any], rounds: int) -> float:
         """In microseconds."""
-        if not self._looped:
-            return statistics.median(self._elapsed(*arguments) for _ in range(rounds))
-        copies = [jax.tree.map(jnp.copy, tuple(arguments)) for _ in range(self._copies)]
-        self._elapsed(1, copies)
-        turns = 1
-        while self._elapsed(turns, copies) < _LOOP_MICROSECONDS and turns < 1024:
-            turns *= 4
-        return statistics.median(self._elapsed(turns, copies) for _ in range(rounds)) / (turns * len(copies))
-
-    def _elapsed(self, *arguments: Any) -> float:
-        start = time.perf_counter()
-        jax.block_until_ready(self._compiled(*arguments))
-        return (time.perf_counter() - start) * 1e6
+        if isinstance(self._compiled, Loop):
+            return sustained.race([(self._compiled, arguments)], rounds, _LOOP_SECONDS)[0]
+        times = timeit.repeat(lambda: jax.block_until_ready(self(*arguments)), number=1, repeat=rounds)
+        return statistics.median(times) * 1e6
 
 
 def race(calls: Sequence[tuple[Program, Sequence[Any]]], rounds: int = ROUNDS) -> list[float]:

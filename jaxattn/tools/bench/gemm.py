@@ -14,7 +14,7 @@ import typer
 
 from jaxattn.lowering.runtime import target
 from jaxattn.tools import samples
-from jaxattn.tools.bench import cold, listed, report
+from jaxattn.tools.bench import cold, listed, report, sustained
 from jaxattn.tools.bench.listed import Listed
 from jaxattn.tools.explain import explain
 from jaxattn.tools.workloads.gemm import Gemm
@@ -49,24 +49,33 @@ def cases_of(table: str, model: str, m: int, n: int, k: int) -> list[Listed]:
     return [Listed(table, model, call)]
 
 
+class Side(NamedTuple):
+    loop: sustained.Loop
+    single: cold.Program
+
+    @classmethod
+    def of(cls, function: Callable[[Arrays], Any], like: Arrays) -> "Side":
+        return cls(sustained.Loop(function, [like]), cold.Program(function, [like]))
+
+
 @dataclass(frozen=True)
 class Match:
     """A case, compiled."""
 
     case: Listed
     backend: str
-    ours: cold.Program
-    peer: cold.Program
+    ours: Side
+    peer: Side
     operands: Callable[[], tuple[Arrays, Arrays]]
     """Ours and the peer's."""
     check: Callable[[Any, Any], str | None]
 
 
 @functools.cache
-def _peer(call: Gemm) -> tuple[cold.Program, Callable[[], Arrays], Any]:
+def _peer(call: Gemm) -> tuple[Side, Callable[[], Arrays], Any]:
     """What the tables share: jnp's program, the maker of its operands, and the check."""
     like, forward = call.drawn_like(), call.peer().forward
-    return cold.Program(forward, [like]), samples.noise(like), samples.checker(like, jax.eval_shape(forward, like))
+    return Side.of(forward, like), samples.noise(like), samples.checker(like, jax.eval_shape(forward, like))
 
 
 def prepare(case: Listed) -> Match:
@@ -86,7 +95,7 @@ def prepare(case: Listed) -> Match:
 
     config = explain(ours, like)[0].config
     backend = type(config).__name__ if config else "xla"
-    return Match(case, backend, cold.Program(ours, [like]), peer, operands, check)
+    return Match(case, backend, Side.of(ours, like), peer, operands, check)
 
 
 def _compiled(cases: Sequence[Listed]) -> Iterator[Match]:
@@ -98,12 +107,13 @@ def _compiled(cases: Sequence[Listed]) -> Iterator[Match]:
 
 def run(match: Match) -> report.Row:
     (table, model, call), (ours, theirs) = match.case, match.operands()
-    if difference := match.check(match.ours(ours), match.peer(theirs)):
+    if difference := match.check(match.ours.single(ours), match.peer.single(theirs)):
         raise RuntimeError(f"{table}, {model}, {call.m}x{call.n}x{call.k}: {difference}")
-    time, peer_time = cold.race([(match.ours, [ours]), (match.peer, [theirs])])
+    time, peer_time = sustained.race([(match.ours.loop, [ours]), (match.peer.loop, [theirs])])
+    kernels, peer_kernels = cold.race([(match.ours.single, [ours]), (match.peer.single, [theirs])])
     labels = {"table": table, "model": model, "m": call.m, "n": call.n, "k": call.k, "backend": match.backend}
-    wall = match.ours.wall_time([ours], 3)
-    return labels | {"µs": time, "wall_µs": wall, "jnp_µs": peer_time, "over_jnp": peer_time / time}
+    times = {"µs": time, "jnp_µs": peer_time, "over_jnp": peer_time / time}
+    return labels | times | {"kernels_µs": kernels, "kernels_over_jnp": peer_kernels / kernels}
 
 
 def _show(name: str, rows: Sequence[report.Row]) -> report.Row:
@@ -124,6 +134,7 @@ def _show(name: str, rows: Sequence[report.Row]) -> report.Row:
         "worst": worst["over_jnp"],
         "worst_target": table.worst,
         "worst_at": "{m}x{n}x{k}".format_map(worst),
+        "geomean_of_kernels": statistics.geometric_mean(row["kernels_over_jnp"] for row in rows),
         "backends": ", ".join(f"{backend} {count}" for backend, count in wins.most_common()),
     }
 
@@ -148,6 +159,6 @@ def command(
         raise typer.BadParameter("no case is left by these options", param_hint="--only, --table and --m")
     matches = _compiled(cases)
     rows = report.collect(cases, lambda _: run(next(matches)), csv)
-    typer.echo("Each figure is the time of jitted jnp over ours. H is HopperGemm, P is PortableGemm and x is XLA.")
+    typer.echo("Each figure is jitted jnp's sustained time over ours. H is HopperGemm, P is PortableGemm and x is XLA.")
     tables = dict.fromkeys(case.set for case in cases)
     report.show("Summary", [_show(name, [row for row in rows if row["table"] == name]) for name in tables])

@@ -9,7 +9,7 @@ import typer
 
 from jaxattn.lowering.runtime import target
 from jaxattn.tools import samples, workloads
-from jaxattn.tools.bench import cold, report
+from jaxattn.tools.bench import report, sustained
 from jaxattn.tools.errors import errors_as_messages
 from jaxattn.tools.workloads.workload import Workload
 
@@ -19,16 +19,15 @@ def measure(name: str, call: Workload) -> report.Row:
     peer, drawn = call.peer(), call.draw()
     x = jax.jit(call.prepare)(drawn)
     y = jax.jit(peer.operands)(drawn, x)
-    ours, theirs = cold.Program(call.run, [x]), cold.Program(functools.partial(call.step, peer.forward), [y])
+    ours, theirs = sustained.Loop(call.run, [x]), sustained.Loop(functools.partial(call.step, peer.forward), [y])
     eight_bit = any(leaf.dtype.itemsize == 1 and leaf.dtype != bool for leaf in jax.tree.leaves(x))
     limit = samples.LARGEST_FP8_DIFFERENCE if eight_bit else samples.LARGEST_DIFFERENCE
     if not (error := float(samples.difference(ours(x), theirs(y)))) <= limit:
         raise RuntimeError(f"{name}: the result differs from {peer.name}'s by {error:.3g} of its norm")
-    (time, peer_time), flops = cold.race([(ours, [x]), (theirs, [y])]), call.flops()
+    (time, peer_time), flops = sustained.race([(ours, [x]), (theirs, [y])]), call.flops()
     return {
         "name": name,
         "µs": time,
-        "wall_µs": ours.wall_time([x], cold.ROUNDS),
         "TFLOP/s": flops and flops / time / 1e6,
         "GB/s": call.bytes_moved() / time / 1e3,
         "peer": peer.name,
