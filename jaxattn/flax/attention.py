@@ -217,8 +217,10 @@ class Attention(nnx.Module):
         if positions is not None and not self.frequencies:
             raise ValueError("positions have no effect with rope=None")
         heads = {"query": self.num_heads, "key": self.num_kv_heads, "value": self.num_kv_heads}
+        copies = (x,) * 3 if xla_if_few(math.prod(x.shape[:-1]), None) else _told_apart(x)
         q, k, v = (
-            project(name, getattr(self, name), x, 1, (heads[name], self.head_dim), qkv_sharding) for name in heads
+            project(name, getattr(self, name), copy, 1, (heads[name], self.head_dim), qkv_sharding)
+            for name, copy in zip(heads, copies, strict=True)
         )
         dropout = {"dropout_rate": self.dropout_rate, "dropout_key": self._dropout_key(rngs)} if dropping else {}
         out, lost = self._attend(q, k, v, positions, lengths, cache, segment_ids=segment_ids, **dropout)
@@ -280,6 +282,15 @@ class Attention(nnx.Module):
             implementation=implementation,
         )
         return rotary.turn(fused, q, k, positions, self.frequencies)
+
+
+@jax.custom_jvp
+def _told_apart(x: jax.Array) -> tuple[jax.Array, ...]:
+    """`x` thrice. XLA merges products that share an operand, and then has to split results and join gradients."""
+    return jax.lax.optimization_barrier((x, x, x))
+
+
+_told_apart.defjvp(lambda x, tangent: (_told_apart(*x), tuple(tangent) * 3))
 
 
 def _value(parameter: Any) -> jax.Array | None:

@@ -69,12 +69,11 @@ CASES = {
     "relu2": Case((20, 64), 24, dtype="float16", options={"activation": "relu2"}),
     "a function": Case((70, 64), 72, (H(128, 64),), options={"activation": oracle.quick_gelu}),
     "a table": Case((20, 136), 48, (H(64, 32), P(splits=2)), bias="float32", options={"activation": oracle.STEPPED}),
-    "ping-pong": Case((270, 136), 264, (H(128, 128, ping_pong=True), H(64, 256, 64, 2, ping_pong=True)), options=T),
-    "ping-pong, gated": Case(
-        (70, 72), 272, (H(64, 256, ping_pong=True),), bias="float32", options=T | GATED, residual="bfloat16"
+    "halves side by side": Case(
+        (70, 72), 272, (H(64, 256), H(128, 128)), bias="float32", options=T | GATED, residual="bfloat16"
     ),
     "residual": Case((2, 70, 136), 200, (H(), H(128, 144), H(64, 64, splits=2), H(16, 32)), residual="bfloat16"),
-    "fp32 residual": Case((70, 72), 144, (H(), H(128, 128, ping_pong=True)), options=GATED, residual="float32"),
+    "fp32 residual": Case((70, 72), 144, (H(), H(128, 128)), options=GATED, residual="float32"),
     "blocks, residual": Case((70, 144), 392, (H(128, 192, 128),), options=T, residual="bfloat16", **DEEPSEEK),
     "blocks": Case((140, 400), 392, (H(128, 256, 128), H(128, 192, 128), H(64, 96, 256, 2, 2)), options=T, **DEEPSEEK),
     "blocks, few rows": Case((3, 656), 136, (H(16, 32, 512, 2), P(16, 64, 64, slices=4)), options=T, **DEEPSEEK),

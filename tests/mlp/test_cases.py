@@ -15,7 +15,7 @@ from tests.gemm.test_cases import FN, able_to_run
 from tests.mlp import oracle
 
 P, H = PortableGemm, HopperGemm
-SQUARE, WIDE = H(128, 128, ping_pong=True), H(64, 256, stages=3, ping_pong=True)
+SQUARE, WIDE = H(128, 128), H(64, 256, stages=3)
 BIASES = ("up_bias", "down_bias")
 
 
@@ -33,7 +33,7 @@ class Case(NamedTuple):
 CASES = {
     # In the simulator a program takes several of these tiles, so every ring wraps round.
     "many tiles": Case(((300,), 136, 392), (H(), H(64, 128, stages=2), SQUARE, WIDE)),
-    "one step": Case(((70,), 24, 72), (None, H(128, 128, stages=5, ping_pong=True), H(128, 96), H(16, 32))),
+    "one step": Case(((70,), 24, 72), (None, H(128, 96), H(16, 32))),
     "every option": Case(
         ((2, 3, 9), 72, 40), (None, H(64, 128)), options={"extras": (*BIASES, "norm_weight", "residual")}
     ),

@@ -62,9 +62,7 @@ def test_nothing_but_kernels_touches_a_hidden_array(compute_dtype):
 
 
 @pytest.mark.parametrize("arch", on("sm90"))
-@pytest.mark.parametrize(
-    "options", [{}, {"config": HopperGemm(128, 128, 64, 5, ping_pong=True)}, {"compute_dtype": FN}], ids=str
-)
+@pytest.mark.parametrize("options", [{}, {"compute_dtype": FN}], ids=str)
 def test_the_fused_kernels_do_not_spill(arch, options):
     launches = [record.launch for record in explain(step(**options), LARGE, arch=arch) if record.launch]
     fused = [launch for launch in launches if launch.name.startswith("gemm") and launch.arguments[-2]]

@@ -11,11 +11,6 @@ from jaxattn.formats import SCALE_BLOCK
 WIDTHS = (16, 32, 48, 64, 80, 96, 128, 144, 160, 192, 256)
 """Each is a power of two, or the sum of two."""
 MAX_STAGES = 12
-PING_PONG_TILES = ((128, 128), (64, 256))
-"""The largest that one warpgroup's registers hold. The rule takes the first."""
-PING_PONG_MAX_K = 0
-"""Up to this K, an epilogue that moves several tiles is long enough beside the main loop to pay for smaller tiles."""
-_FEED_SLOT = 64 * 64 * 2
 
 
 def ineligible(problem: GemmProblem, arch: Architecture) -> str | None:
@@ -55,8 +50,6 @@ class HopperGemm(Config):
     stages: int = 4
     splits: int = 1
     """Cuts K into so many parts, which a second kernel adds up in a fixed order."""
-    ping_pong: bool = False
-    """The two warpgroups take alternate tiles, and not half of each, so that epilogues overlap main loops."""
 
     @property
     def step(self) -> int:
@@ -77,21 +70,12 @@ class HopperGemm(Config):
     def shared_memory(self, problem: GemmProblem) -> int:
         rows = max(self.block_m, 64)
         step = (rows + self.block_n) * self.block_k * problem.itemsizes[0]
-        return self.stages * step + self.staged * 2 * (128 if self.ping_pong else rows) * 128 + KIB
+        return self.stages * step + self.staged * 2 * rows * 128 + KIB
 
-    def feed_stages(self, problem: GemmProblem, arch: Architecture) -> int:
+    def feed_stages(self, problem: GemmProblem) -> int:
         """How many of the epilogue's 16-bit tiles a warpgroup can have on their way through shared memory."""
-        if self.ping_pong:
-            return min((arch.shared_memory - self.shared_memory(problem)) // (2 * _FEED_SLOT), 4)
         whole_pieces = self.block_m >= 64 and self.block_n % (64 * problem.halves) == 0
         return self.stages if whole_pieces and self.block_k * problem.itemsizes[0] == 128 else 0
-
-    def _broken_ping_pong(self, problem: GemmProblem) -> str | None:
-        if problem.quantised:  # There the two warpgroups already take turns, to add up each block's product.
-            return "ping_pong takes only 16-bit operands"
-        if (self.block_m, self.block_n) not in PING_PONG_TILES:
-            return f"with ping_pong, (block_m, block_n) must be one of {PING_PONG_TILES}"
-        return self.outside(block_k=(64,), splits=(1,))
 
     def broken_limit(self, problem: GemmProblem, arch: Architecture) -> str | None:
         widths = tuple(width for width in WIDTHS if width % 32 == 0 or not problem.gated)
@@ -103,7 +87,6 @@ class HopperGemm(Config):
             or self.outside(block_k=_fp8_depths(self.block_n) if problem.quantised else (64, 128, 256))
             or self.outside(stages=range(2, MAX_STAGES + 1))
             or problem.bad_splits(self.splits, self.block_k)
-            or (self._broken_ping_pong(problem) if self.ping_pong else None)
             or over_shared_memory(self.shared_memory(problem), arch)
         )
 
@@ -139,20 +122,4 @@ def ranked(problem: GemmProblem, arch: Architecture) -> list[HopperGemm]:
             if not tile.broken_limit(problem, arch) and (block_n % 64 == 0 or block_n < 64 or not problem.reads):
                 counts = [splits for splits in (1, 2, 3, 4, 6, 8, 16) if not problem.bad_splits(splits, tile.block_k)]
                 configs += dict.fromkeys([tile, min((replace(tile, splits=splits) for splits in counts), key=time)])
-    configs.sort(key=time)
-    place = 0 if problem.k <= PING_PONG_MAX_K else 1
-    return [*configs[:place], *_ping_pongs(problem, arch), *configs[place:]]
-
-
-def _ping_pongs(problem: GemmProblem, arch: Architecture) -> list[HopperGemm]:
-    """For an epilogue that moves several tiles, if each warpgroup gets a few turns."""
-    if not (problem.reads or problem.extra_writes) or problem.tiles(*PING_PONG_TILES[0]) < 4 * arch.units:
-        return []
-
-    def fits(config: HopperGemm) -> bool:
-        return not config.broken_limit(problem, arch) and config.feed_stages(problem, arch) >= problem.reads
-
-    by_tile = (
-        (HopperGemm(*tile, stages=stages, ping_pong=True) for stages in (6, 5, 4, 3)) for tile in PING_PONG_TILES
-    )
-    return [config for configs in by_tile if (config := next(filter(fits, configs), None))]
+    return sorted(configs, key=time)

@@ -1,4 +1,4 @@
-"""The warps that fill the queues. The copy engine fills whatever lies past an edge with zeros."""
+"""The warp that fills the queue. The copy engine fills whatever lies past an edge with zeros."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -28,7 +28,7 @@ def _step_bytes(a: tma.tensor_descriptor, b: tuple, bands: int) -> int:
 
 @gluon.jit
 def _part_buffer(queue: Queue, n: gl.tensor, PART: gl.constexpr, plan: gl.constexpr) -> gl.shared_memory_descriptor:
-    if plan.ping_pong and plan.halves == 2:
+    if plan.side_by_side:
         return stage(queue.b[0], n).slice(PART * plan.block_n, plan.block_n, dim=0 if plan.transpose_b else 1)
     else:
         return stage(queue.b[PART], n)
@@ -49,9 +49,7 @@ def _prefetch(sources: gl.tuple, tile: Tile, step: gl.tensor, grid: Grid, plan: 
 
 
 @gluon.jit
-def _feed_rows(
-    sources: gl.tuple, feed: Feed, n: gl.tensor, tile: Tile, row: gl.tensor, grid: Grid, plan: gl.constexpr
-) -> gl.tensor:
+def _feed_rows(sources: gl.tuple, feed: Feed, n: gl.tensor, tile: Tile, grid: Grid, plan: gl.constexpr) -> gl.tensor:
     """A band for each of the feed's buffers, in the order of the epilogue. Returns the number of the next item."""
     for part in gl.static_range(len(plan.widths)):
         for piece in range(plan.widths[part] // PIECE):
@@ -59,7 +57,7 @@ def _feed_rows(
             for i in gl.static_range(len(sources)):
                 barrier = reserve(feed.ring, n, len(feed.buffers) * sources[i].block_type.nbytes)
                 for band in gl.static_range(len(feed.buffers)):
-                    tma.async_load(sources[i], [row + band * ROWS, column], barrier, stage(feed.buffers[band], n))
+                    tma.async_load(sources[i], [tile.row + band * ROWS, column], barrier, stage(feed.buffers[band], n))
                 n += 1
     return n
 
@@ -92,20 +90,4 @@ def load(
                 _prefetch(sources.pointers, tile, step, grid, plan)
             n += 1
         if len(feed.buffers):
-            n = _feed_rows(sources.descriptors, feed, n, tile, tile.row, grid, plan)
-
-
-@gluon.jit
-def feed_in_turns(sources: gl.tuple, feeds: gl.tuple, grid: Grid, plan: gl.constexpr) -> None:
-    """For ping-pong, where each warpgroup has a feed of its own. This is a warp apart, so it holds up no operand."""
-    BANDS: gl.constexpr = plan.block_m // ROWS
-    ITEMS: gl.constexpr = plan.block_n // PIECE * len(sources)
-    n = 0
-    for first in range(gl.program_id(0), grid.total, 2 * gl.num_programs(0)):
-        for group in gl.static_range(len(feeds)):
-            index = first + group * gl.num_programs(0)
-            if index < grid.total:
-                tile = locate(index, grid, plan.block_m, plan.block_n)
-                for band in range(BANDS):
-                    _feed_rows(sources, feeds[group], n + band * ITEMS, tile, tile.row + band * ROWS, grid, plan)
-        n += BANDS * ITEMS
+            n = _feed_rows(sources.descriptors, feed, n, tile, grid, plan)

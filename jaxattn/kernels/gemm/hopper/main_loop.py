@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from jaxattn.kernels.casts import SCALE_BLOCK
+from jaxattn.kernels.gemm.epilogue import cut
 from jaxattn.kernels.gemm.hopper.records import (
     ROWS,
     BothScales,
@@ -17,12 +18,12 @@ from jaxattn.kernels.gemm.hopper.records import (
 from jaxattn.kernels.gemm.scales import Scales, scale_pointers
 from jaxattn.kernels.gemm.scheduler import Grid, Tile
 from jaxattn.kernels.hopper import product_layout
-from jaxattn.kernels.pipeline import Ring, await_full, publish, release, stage
+from jaxattn.kernels.pipeline import await_full, release, stage
 
 
 @gluon.jit
 def _zeros(queue: Queue, PART: gl.constexpr, plan: gl.constexpr) -> gl.tensor:
-    WIDTH: gl.constexpr = plan.widths[PART % len(plan.widths)] * (plan.halves if plan.ping_pong else 1)
+    WIDTH: gl.constexpr = plan.widths[PART % len(plan.widths)] * (2 if plan.side_by_side else 1)
     return gl.zeros([ROWS, WIDTH], gl.float32, product_layout(WIDTH, queue.b[0].dtype.primitive_bitwidth))
 
 
@@ -37,36 +38,30 @@ def _operands(queue: Queue, n: gl.tensor, BAND: gl.constexpr, PART: gl.constexpr
 
 
 @gluon.jit
-def product(
-    queue: Queue, n: gl.tensor, tile: Tile, FIRST_BAND: gl.constexpr, BANDS: gl.constexpr, turns: Ring,
-    turn: gl.tensor, plan: gl.constexpr,
-) -> tuple:  # fmt: skip
-    """The parts of each band. One step's MMAs are always queued behind the last's, so the tensor cores never wait.
-
-    For ping-pong it ends its `turn` once the last step has started, and the other warpgroup queues up behind that.
-    """
+def _product(queue: Queue, n: gl.tensor, tile: Tile, BAND: gl.constexpr, plan: gl.constexpr) -> tuple:
+    """One step's MMAs are always queued behind the last's, so the tensor cores never wait for this warpgroup."""
     PARTS: gl.constexpr = len(queue.b)
     # A wait must name some tensor, and the accumulators are still in flight.
     nothing = gl.zeros([ROWS, 8], gl.float32, product_layout(8, 16))
     await_full(queue.ring, n)
     acc = ()
-    for i in gl.static_range(BANDS * PARTS):
-        x, w = _operands(queue, n, FIRST_BAND + i // PARTS, i % PARTS, plan)
-        acc += (warpgroup_mma(x, w, _zeros(queue, i % PARTS, plan), use_acc=False, is_async=True),)
+    for part in gl.static_range(PARTS):
+        x, w = _operands(queue, n, BAND, part, plan)
+        acc += (warpgroup_mma(x, w, _zeros(queue, part, plan), use_acc=False, is_async=True),)
     for _ in range(tile.first + 1, tile.stop):
         await_full(queue.ring, n + 1)
         started = ()
-        for i in gl.static_range(BANDS * PARTS):
-            x, w = _operands(queue, n + 1, FIRST_BAND + i // PARTS, i % PARTS, plan)
-            started += (warpgroup_mma(x, w, acc[i], is_async=True),)
+        for part in gl.static_range(PARTS):
+            x, w = _operands(queue, n + 1, BAND, part, plan)
+            started += (warpgroup_mma(x, w, acc[part], is_async=True),)
         acc = started
-        warpgroup_mma_wait(BANDS * PARTS, deps=[nothing])
+        warpgroup_mma_wait(PARTS, deps=[nothing])
         release(queue.ring, n)
         n += 1
-    if plan.ping_pong:
-        publish(turns, turn)
-    sums = warpgroup_mma_wait(0, deps=acc + (nothing,))[: BANDS * PARTS]
+    sums = warpgroup_mma_wait(0, deps=acc + (nothing,))[:PARTS]
     release(queue.ring, n)
+    if plan.side_by_side:
+        sums = cut(sums[0], plan.block_n)
     return sums
 
 
@@ -151,6 +146,6 @@ def main_loop(
 ) -> tuple:
     """A sum for each part. The tile's first step is item `n` of the queue."""
     if scales.a is None:
-        return product(queue, n, tile, BAND, 1, None, 0, plan)
+        return _product(queue, n, tile, BAND, plan)
     else:
         return _scaled_product(queue, n, tile, scales, grid, BAND, plan)

@@ -26,8 +26,8 @@ class Plan(NamedTuple):
     apart: bool
     """Each half is a matrix of its own."""
     stages: int
-    ping_pong: bool
-    """Its halves lie side by side in one buffer, and are one product."""
+    side_by_side: bool
+    """Both halves lie in one buffer and are one product, which reads `a` from shared memory once and not twice."""
     transpose_a: bool
     transpose_b: bool
     column_scales: bool
@@ -38,8 +38,6 @@ class Plan(NamedTuple):
     """The epilogue takes at most so many columns at a time."""
     staged: int
     """The first so many outputs are descriptors, and leave through shared memory. The rest are pointers."""
-    feed_stages: int
-    """For ping-pong: the slots of each warpgroup's `Feed`."""
     prefetch: bool
     """Whether the loader brings a tile's sources into L2 during its main loop."""
 
@@ -55,8 +53,8 @@ class Queue(NamedTuple):
 class Feed(NamedTuple):
     """A queue of the epilogue's tiles, each a band by a `PIECE`.
 
-    The cooperative schedule has no shared memory to spare, and nothing to multiply meanwhile. So there they follow each
-    tile's steps through the `Queue`, in the buffers of `a`.
+    There is no shared memory to spare, and nothing to multiply meanwhile. So they follow each tile's steps through the
+    `Queue`, in the buffers of `a`.
     """
 
     ring: Ring

@@ -98,11 +98,14 @@ def bias_gradient(layout: Layout, d_out: jax.Array, stats: Statistics, shape: tu
     blocks, count = len(sharers) * cdiv(rows, loop.own) * cdiv(columns, loop.step), sharers.shape[1]
     splits = bias_splits(blocks, count, layout.arch)
     whole = planes == shape[:-2] and splits == 1
+    options = compiler_options(layout.arch, loop.warps, loop.stages, 0)
+    if layout.arch.name == "sm90" and problem.itemsize == 2 and problem.widest <= 64 and not problem.dropout:
+        options["maxnreg"] = 168  # Room for a third program on each SM, which hides more of the wait for L2.
     [d_bias] = launch(
         attention_dbias,
         blocks * splits,
         layout.arch,
-        compiler_options(layout.arch, loop.warps, loop.stages, 0),
+        options,
         **_blockwise(layout, loop, d_out, stats),
         sharers=sharers,
         count=count,

@@ -10,7 +10,7 @@ import jax
 from jaxattn import formats
 from jaxattn.configs.gemm.hopper import HopperGemm
 from jaxattn.configs.tiles import cdiv
-from jaxattn.kernels.gemm.hopper.kernel import gemm_sm90, gemm_sm90_ping_pong
+from jaxattn.kernels.gemm.hopper.kernel import gemm_sm90
 from jaxattn.kernels.gemm.hopper.records import PIECE, ROWS, BothScales, Plan, Sources
 from jaxattn.kernels.hopper import shared_layout
 from jaxattn.lowering.gemm.launches.product import BaseProduct, Epilogue
@@ -28,7 +28,7 @@ class Product(BaseProduct):
         can_stage = config.staged and (first.shape[2] == grid.n or first.shape[0] == 1)
         staged = list(itertools.takewhile(lambda x: can_stage and x.dtype == first.dtype, out))
         chunk = (1, rows, min(widths[-1], 128 // formats.of(first.dtype).nbytes(1)))
-        feed_stages, sources = config.feed_stages(problem, self.arch), epilogue.sources
+        feed_stages, sources = config.feed_stages(problem), epilogue.sources
         fed = 0 < len(sources) <= feed_stages and all(x.dtype == sources[0].dtype and x.itemsize == 2 for x in sources)
         plan = Plan(
             block_m=config.block_m,
@@ -38,15 +38,14 @@ class Product(BaseProduct):
             halves=halves,
             apart=len(weights) == 2,
             stages=config.stages,
-            ping_pong=config.ping_pong,
+            side_by_side=halves == 2 and widths in ((64,), (128,)) and config.block_k == 64,
             transpose_a=problem.transpose_a,
             transpose_b=problem.transpose_b,
             column_scales=problem.b_scales == "column",
             together=1 if config.block_n == 256 else halves * len(widths),
             piece=PIECE.value if fed else epilogue.piece(widths[0]),
             staged=len(staged),
-            feed_stages=feed_stages if config.ping_pong else 0,
-            prefetch=fed and not config.ping_pong,
+            prefetch=fed,
         )
 
         def matrix(x: Any, lines: int, size: int, k_first: bool) -> Descriptor:
@@ -54,7 +53,7 @@ class Product(BaseProduct):
             return _descriptor(values(x), (size, problem.k)[::order], (lines, config.block_k)[::order])
 
         return launch(
-            gemm_sm90_ping_pong if config.ping_pong else gemm_sm90,
+            gemm_sm90,
             # The fewest programs that need no more waves: they finish together, and contend less.
             cdiv(grid.total, cdiv(grid.total, self.arch.units)),
             self.arch,
