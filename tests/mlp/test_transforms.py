@@ -30,7 +30,9 @@ def step(**options):
 
 
 @pytest.mark.parametrize(
-    ("options", "size"), [({}, 4), ({"activation": CLAMPED}, 6), ({"compute_dtype": FN}, 5)], ids=str
+    ("options", "size"),
+    [({}, 4), ({"activation": CLAMPED}, 6), ({"compute_dtype": FN}, 5)],
+    ids=["smooth", "clamped", "fp8"],
 )
 def test_bytes_kept_for_each_hidden_number(options, size):
     kept = jax.tree.leaves(jax.eval_shape(lambda given: jax.vjp(lambda x: mlp(**x, **options), given)[1], LARGE))
