@@ -49,7 +49,7 @@ class RopeLauncher:
         """Left alone, the assembler takes up to 70 for these, which costs an eighth of the threads in flight."""
         layout, config = self.problem.layout, self.config
         per_thread = config.rows * config.steps * layout.slots // (config.warps * self.arch.wave_size)
-        regular = layout.slots == layout.dim and layout.span > 1 and not any(self.options.schemes)
+        regular = layout.slots == layout.dim and layout.span > 1 and not self.problem.quantised
         return self.arch.name == "sm90" and regular and self.problem.itemsize == 2 and per_thread == 32
 
     def _tilings(self) -> list[Tiling]:
