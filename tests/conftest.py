@@ -1,3 +1,4 @@
+import atexit
 import collections
 import gc
 import importlib.util
@@ -57,8 +58,9 @@ def one_case_of_each(items):
     return [sampling.sample(each, 1, lambda item: item.nodeid)[0] for each in cases.values()]
 
 
-def pytest_sessionfinish():
-    gc.freeze()  # Collecting at exit takes so long that xdist interrupts its workers.
+def pytest_sessionfinish(session):
+    if hasattr(session.config, "workerinput"):  # Collecting at exit takes so long that xdist interrupts its workers.
+        atexit.register(os._exit, 0)
 
 
 def pytest_terminal_summary(terminalreporter):
