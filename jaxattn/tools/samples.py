@@ -14,7 +14,8 @@ from jaxattn.lowering.quantize.operands import Quantized
 LARGEST_DIFFERENCE = 0.02
 """Between two 16-bit results, as a share of their norm. Each is off by under 0.005."""
 LARGEST_FP8_DIFFERENCE = 0.08
-"""From the result on the 16-bit inputs. Rounding one operand to FP8 moves it by about 0.027."""
+"""From the result on the 16-bit inputs. Rounding one operand to FP8 moves it by about `_FP8_ROUNDING`."""
+_FP8_ROUNDING = 0.027
 
 _DRAWN_ON_THE_HOST = 2**20
 """Elements. NumPy draws as many in less time than it takes to compile a generator."""
@@ -87,16 +88,18 @@ def _errors(got: jax.Array, expected: jax.Array) -> jax.Array:
     return jnp.stack([whole, error.max(initial=0) / (size.max(initial=0) + tiny)])
 
 
-def checker(operands: Any, results: Any) -> Callable[[Any, Any], str | None]:
+def checker(operands: Any, results: Any, *, fp8_inside: bool = False) -> Callable[[Any, Any], str | None]:
     """Compiles a function of `(got, expected)` that says how they differ, if by more than rounding.
 
     A rounding step is that of the narrowest 16-bit operand or of the result, and no finer than XLA's fp32 products.
+    With `fp8_inside` it is at least the mean error of rounding to FP8.
     """
     sixteen = [x.dtype for x in jax.tree.leaves(operands) if x.dtype in (jnp.float16, jnp.bfloat16)]
     steps = [
         min(max(float(jnp.finfo(dtype).eps) for dtype in (x.dtype, jnp.float16, *sixteen)), 2**-4)
         for x in jax.tree.leaves(results)
     ]
+    steps = [max(step, _FP8_ROUNDING * fp8_inside) for step in steps]
     errors = jax.jit(lambda *pair: jax.tree.leaves(jax.tree.map(_errors, *pair))).lower(results, results).compile()
 
     def check(got: Any, expected: Any) -> str | None:

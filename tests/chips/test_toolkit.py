@@ -1,8 +1,9 @@
-"""The README's example, compiled for an H100 that is not here by XLA, jaxlib's launcher and the installed CUDA toolkit.
+"""Programs compiled for an H100 that is not here by XLA, jaxlib's launcher and the installed CUDA toolkit.
 
 `make lowering` installs toolkits that are too old to read Triton's PTX.
 """
 
+import functools
 import os
 import re
 import subprocess
@@ -10,9 +11,12 @@ import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import pytest
 from jax._src.lib import cuda_path
 from jax.experimental import topologies
+
+import jaxattn
 
 ROOT = Path(__file__).parents[2]
 
@@ -52,13 +56,31 @@ def compile_example():
         exec(source, names := {})
         return names["out"]
 
+    print(jax.jit(example, out_shardings=on_an_h100()).lower().compile().as_text())
+
+
+def compile_writes():
+    """Prints a program that writes to each of a stack of small caches, and again and again to a large one."""
+
+    def writes(large, stack, x, slots):
+        def step(large, layer):
+            return jaxattn.write_pages(large, layer[1], slots), jaxattn.write_pages(*layer, slots)
+
+        return jax.lax.scan(step, large, (stack, x))
+
+    shapes = [((*pages, 16, 2, 64), jnp.bfloat16) for pages in ((4096,), (3, 5))]
+    shapes += [((3, 8, 2, 64), jnp.bfloat16), ((8,), jnp.int32)]
+    like = [jax.ShapeDtypeStruct(*each, sharding=on_an_h100()) for each in shapes]
+    print(jax.jit(writes, donate_argnums=0).lower(*like).compile().as_text())
+
+
+@functools.cache
+def on_an_h100():
     [device] = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices
-    there = jax.NamedSharding(jax.sharding.Mesh([device], ("only",)), jax.P())
-    print(jax.jit(example, out_shardings=there).lower().compile().as_text())
+    return jax.NamedSharding(jax.sharding.Mesh([device], ("only",)), jax.P())
 
 
-@pytest.mark.lowering("cuda")
-def test_the_readmes_example_compiles():
+def output_of(function):
     if cuda_path is None and "LOWERING_PLATFORM" not in os.environ:
         pytest.skip("needs CUDA from pip; `make lowering` runs this test")
     tools = Path(cuda_path) / "bin"
@@ -69,8 +91,23 @@ def test_the_readmes_example_compiles():
         "TF_CPP_MIN_LOG_LEVEL": "0",
         "TF_CPP_VMODULE": "subprocess_compilation=2",
     }
-    command = [sys.executable, "-c", f"import {__name__} as this; this.compile_example()"]
+    command = [sys.executable, "-c", f"import {__name__} as this; this.{function.__name__}()"]
     result = subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+    return result
+
+
+@pytest.mark.lowering("cuda")
+def test_an_update_in_place_stays_out_of_xlas_slice_fusions():
+    """Inside one, the result would not be the operand's buffer."""
+    program = output_of(compile_writes).stdout
+    in_place = [text for text in program.split("\n\n") if "output_to_operand_aliasing" in text]
+    assert in_place and not any(text.lstrip().startswith("%dynamic-slice-fusion") for text in in_place)
+    assert not re.search(r"\[4096,16,2,64\]\S* copy", program)
+
+
+@pytest.mark.lowering("cuda")
+def test_the_readmes_example_compiles():
+    result, tools = output_of(compile_example), Path(cuda_path) / "bin"
     assert "triton_kernel_call" in result.stdout
     assert set(re.findall(r"Using (\S+/ptxas) with version", result.stderr)) == {str(tools / "ptxas")}, result.stderr

@@ -94,7 +94,7 @@ class Chunks:
 
         def step(dw: jax.Array | None, chunk: Any) -> tuple[jax.Array | None, Any]:
             x, labels, factors = chunk
-            # Or XLA would fuse the slices and the mask into the products and the launch.
+            # Or XLA would fuse the slices and the mask into the products.
             x, labels, factors = jax.lax.optimization_barrier((plain.counted(x, labels), labels, factors))
             logits = product("...td,w->...tv", x, padded, x.dtype)
             row, d_logits = self._softmax(logits, labels, factors)

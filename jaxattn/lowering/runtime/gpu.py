@@ -18,6 +18,7 @@ from typing import Any, cast
 import jax
 import numpy as np
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from jaxattn.lowering.runtime import binaries, compiler
@@ -56,7 +57,7 @@ def lower(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], launch: Launch
     results = triton_lib.triton_kernel_call_lowering(
         lambda *_: compiler.gpu_target(launch.arch),
         ctx.replace(avals_in=avals),
-        *operands,
+        *(_fenced(operands) if aliases else operands),
         fn=_Prebuilt(binary, launch),
         name=launch.name,
         # One nested tuple, because jax-triton turns a top-level 1 or 1.0 into a constexpr.
@@ -71,7 +72,15 @@ def lower(ctx: mlir.LoweringRuleContext, operands: Sequence[Any], launch: Launch
         metaparams={},
     )
     _embed(binary.code, results[0].owner)
-    return results
+    return _fenced(results) if aliases else results
+
+
+def _fenced(values: Sequence[Any]) -> Sequence[Any]:
+    """XLA fuses a custom call with the slices that it reads or fills, and then forgets that it works in place.
+
+    The kernel would write to its operand, and leave the result as it found it. A barrier runs nothing, and stops that.
+    """
+    return stablehlo.OptimizationBarrierOp(list(values)).results
 
 
 def _embed(code: bytes, call: Any) -> None:

@@ -21,7 +21,7 @@ def measure(name: str, call: Workload) -> report.Row:
     y = jax.jit(peer.operands)(drawn, x)
     ours, theirs = sustained.Loop(call.run, [x]), sustained.Loop(functools.partial(call.step, peer.forward), [y])
     eight_bit = any(leaf.dtype.itemsize == 1 and leaf.dtype != bool for leaf in jax.tree.leaves(x))
-    limit = samples.LARGEST_FP8_DIFFERENCE if eight_bit else samples.LARGEST_DIFFERENCE
+    limit = samples.LARGEST_FP8_DIFFERENCE if eight_bit or call.rounds_to_fp8_inside else samples.LARGEST_DIFFERENCE
     if not (error := float(samples.difference(ours(x), theirs(y)))) <= limit:
         raise RuntimeError(f"{name}: the result differs from {peer.name}'s by {error:.3g} of its norm")
     (time, peer_time), flops = sustained.race([(ours, [x]), (theirs, [y])]), call.flops()

@@ -101,4 +101,4 @@ def _against_plain_jax(call: Workload, config: Any, details: list[str]) -> str |
     x, kernels = call.sample(), functools.partial(call.run, implementation="triton", config=config)
     details += [f"{record.kernel}: {record.config} ({record.source})" for record in explain(kernels, x)]
     expected = jax.jit(functools.partial(call.run, implementation="xla"), compiler_options=untuned())(x)
-    return samples.checker(x, expected)(jax.jit(kernels)(x), expected)
+    return samples.checker(x, expected, fp8_inside=call.rounds_to_fp8_inside)(jax.jit(kernels)(x), expected)

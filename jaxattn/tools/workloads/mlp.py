@@ -79,6 +79,10 @@ class Mlp(Workload):
 
         return Peer("jnp", layer, lambda drawn, prepared: prepared)
 
+    @property
+    def rounds_to_fp8_inside(self) -> bool:
+        return self.fp8
+
     def flops(self) -> float:
         return 2 * self.tokens * self.d * self.f * (self._halves + 1) * (3 if self.grad else 1)
 

@@ -81,6 +81,11 @@ class Workload(ABC):
     def peer(self) -> Peer:
         return Peer("jnp", functools.partial(self.forward, implementation="xla"), lambda drawn, prepared: prepared)
 
+    @property
+    def rounds_to_fp8_inside(self) -> bool:
+        """Whether it does so between products. Two right answers then differ, where a value lay near a boundary."""
+        return False
+
     def flops(self) -> float | None:
         """Of `run`, if the op multiplies matrices."""
         return None
