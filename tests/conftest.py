@@ -8,6 +8,8 @@ import tempfile
 # Before JAX starts: tests share a GPU between processes, and meshes need several CPU devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+# Python's stack would go into every operation, and through each of XLA's passes.
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 # XLA would try to tile each CPU kernel first, which is a fifth of its compile time.
 # On a GPU it would time candidates for each product, which takes minutes when a dozen processes share the card.
 os.environ.setdefault(
