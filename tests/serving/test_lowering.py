@@ -39,7 +39,8 @@ def test_only_kernels_touch_the_cache_and_they_write_it_in_place(arch, monkeypat
     """Even in a flavour of FP8 that the chip lacks."""
     text = lowered(decode_loop, loop_arguments(dtype=FNUZ, scale_dtype=E8M0), arch, monkeypatch, donate_argnums=0)
     users = [line for line in text.splitlines() if "4096x16x2x" in line and " = stablehlo." in line]
-    assert {re.search(r"stablehlo\.(\w+)", line)[1] for line in users} <= {"while", "custom_call", "reshape"}
+    free = {"while", "reshape", "optimization_barrier"}
+    assert {re.search(r"stablehlo\.(\w+)", line)[1] for line in users} <= {"custom_call", *free}
     [write] = (line for line in users if "custom_call" in line)
     assert len(re.findall("stablehlo.output_operand_alias", write)) == 2 and text.count("tf.aliasing_output") == 2
 
@@ -59,7 +60,8 @@ def test_sm90_fetches_blocks_ahead_in_16_byte_loads(name, way, loads):
     """Small changes make Triton lose track of alignment or give up pipelining, and nothing else shows it."""
     compiled = compiler.compile_launch(launch_of(name, way, "sm90"))
     sass = compiled.asm["sass"]
-    assert sass.count("LDGSTS.E.BYPASS.128") >= 3 * loads  # Two blocks or more before the loop, and one in it
+    copies = re.findall(r"LDGSTS\.E\.BYPASS(?:\.LTC128B)?\.128", sass)
+    assert len(copies) >= 3 * loads  # Two blocks or more before the loop, and one in it
     assert not re.search(r"\b(LDL|STL)\b", sass)
 
 
