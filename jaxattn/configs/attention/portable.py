@@ -246,7 +246,8 @@ def block_loop(problem: AttentionProblem, arch: Architecture) -> Loop:
     block = 32 if problem.itemsize == 4 and arch.platform != "cpu" else 64
     while block > 16 and (2 * stages + 1) * block * row_bytes + 4 * stages * block * block > arch.shared_memory:
         block, stages = (block, 1) if stages > 1 else (block // 2, 1)
-    return Loop(block, block, 4, stages)
+    narrow_waves = arch.platform == "rocm" and arch.wave_size == 32  # Four would leave each thread too many scores.
+    return Loop(block, block, 8 if narrow_waves and block == 64 else 4, stages)
 
 
 def bias_splits(blocks: int, sharers: int, arch: Architecture) -> int:
