@@ -80,7 +80,7 @@ def _fenced(values: Sequence[Any]) -> Sequence[Any]:
 
     The kernel would write to its operand, and leave the result as it found it. A barrier runs nothing, and stops that.
     """
-    return stablehlo.OptimizationBarrierOp(list(values)).results
+    return stablehlo.OptimizationBarrierOp(list(values)).results  # type: ignore[attr-defined]
 
 
 def _embed(code: bytes, call: Any) -> None:
