@@ -26,10 +26,14 @@ def matmul_precision(precision: Any) -> contextlib.AbstractContextManager[object
     return jax.default_matmul_precision("high" if jax.lax.Precision.HIGH in levels else "default")
 
 
+def are_few(tokens: int) -> bool:
+    return tokens <= _FEW_TOKENS
+
+
 def xla_if_few(tokens: int, implementation: Implementation) -> Implementation:
     """For few tokens, launches cost more than the work. XLA merges the products of q, k and v into one, and fuses RoPE
     with the writes to the cache."""
-    return implementation or ("xla" if tokens <= _FEW_TOKENS else None)
+    return implementation or ("xla" if are_few(tokens) else None)
 
 
 def size(name: str, value: Any, default: int | None = None) -> int:

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxattn.flax import rotary
 from jaxattn.flax.adapters import hidden_from_qwix
-from jaxattn.flax.arguments import matmul_precision, size, xla_if_few
+from jaxattn.flax.arguments import are_few, matmul_precision, size, xla_if_few
 from jaxattn.flax.cache import PagedCache
 from jaxattn.flax.linear import Projection, project
 from jaxattn.ops import arguments
@@ -217,7 +217,7 @@ class Attention(nnx.Module):
         if positions is not None and not self.frequencies:
             raise ValueError("positions have no effect with rope=None")
         heads = {"query": self.num_heads, "key": self.num_kv_heads, "value": self.num_kv_heads}
-        copies = (x,) * 3 if xla_if_few(math.prod(x.shape[:-1]), None) else _told_apart(x)
+        copies = (x,) * 3 if are_few(math.prod(x.shape[:-1])) else _told_apart(x)
         q, k, v = (
             project(name, getattr(self, name), copy, 1, (heads[name], self.head_dim), qkv_sharding)
             for name, copy in zip(heads, copies, strict=True)
