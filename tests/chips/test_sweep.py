@@ -15,7 +15,7 @@ import pytest
 import jaxattn
 from jaxattn import DecodeAttention, PortableAttention, PortableAttentionGrad, PortableGemm
 from jaxattn.kernels.attention.decode import cache
-from jaxattn.kernels.attention.portable.rows import load_rows
+from jaxattn.kernels.attention.portable.rows import _load_part
 from jaxattn.kernels.gemm.portable import loader as gemm_loader
 from jaxattn.lowering.runtime import compiler, target
 from jaxattn.tools.bench import decode, listed
@@ -30,7 +30,7 @@ from tests.serving.cases import Batch
 
 INSTINCT = ("gfx942", "gfx950", "gfx1250")
 AMD = (*INSTINCT, "gfx90a", "gfx1100", "gfx1201")
-OPERAND_LOADERS = (load_rows, gemm_loader.load, cache._load_piece)
+OPERAND_LOADERS = (_load_part, gemm_loader.load, cache._load_piece)
 """As against what loads scales, row statistics, masks and lists of blocks."""
 
 

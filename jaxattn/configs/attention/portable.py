@@ -8,7 +8,7 @@ from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.attention import amd
 from jaxattn.configs.attention.problem import MAX_SPLITS, AttentionProblem
 from jaxattn.configs.selection import Choice, Config, over_shared_memory
-from jaxattn.configs.tiles import Loop, amd_switches, cdiv, power_of_two, warp_counts
+from jaxattn.configs.tiles import Loop, amd_switches, cdiv, warp_counts
 
 BLOCKS = (16, 32, 64, 128, 256)
 STAGES = range(1, 6)
@@ -106,7 +106,7 @@ def _pipelined_mask(stages: int, problem: AttentionProblem, arch: Architecture) 
 
 
 def _padded(width: int) -> int:
-    return max(16, power_of_two(width))
+    return cdiv(width, 16) * 16
 
 
 def shared_memory(loop: Loop, problem: AttentionProblem, arch: Architecture, backward: bool) -> int:

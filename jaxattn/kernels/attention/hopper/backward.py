@@ -217,4 +217,4 @@ def attention_dq_cast(
     pieces = tl.load(sums + tl.arange(0, ROWS * WIDTH)).reshape([WIDTH // ROWS, 4, 8, 8, 4, 2, 2])
     x = pieces.permute((1, 5, 3, 0, 2, 4, 6)).reshape([ROWS, WIDTH]) * of_example(scale, example, 1.0)
     dq = head_start(dq, example, q_size, head, spec.q_heads, spec.head_dim)
-    store_rows(x, dq, start, q_size, spec.q_heads, spec.head_dim)
+    store_rows((x,), dq, start, q_size, spec.q_heads, spec.head_dim)

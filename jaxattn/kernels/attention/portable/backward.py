@@ -5,7 +5,7 @@ import triton.language as tl
 
 from jaxattn.kernels.attention.portable.order import at_edge, first_place, next_start, partner, turns
 from jaxattn.kernels.attention.portable.products import add_product, row_products
-from jaxattn.kernels.attention.portable.rows import head_start, load_rows, padded, store_rows, tensor_start
+from jaxattn.kernels.attention.portable.rows import head_start, load_rows, store_rows, tensor_start, zero_rows
 from jaxattn.kernels.attention.portable.statistics import Statistics, load_statistics
 from jaxattn.kernels.attention.records import Params, Schedule, Tensor
 from jaxattn.kernels.attention.scores import block_of, dropout_gain, dropped, hide, load_bias, scores
@@ -41,7 +41,7 @@ def _dq(
     rows = tile.start + tl.arange(0, tiling.own)
     shifts, delta = load_statistics(statistics, tile.example, tile.head, rows, spec)
 
-    acc = tl.zeros([tiling.own, padded(spec.head_dim)], tl.float32)
+    acc = zero_rows(k, tiling.own, spec.head_dim)
     for phase in tl.static_range(2):
         first, stop = steps(walk, at_edge(phase, tiling))
         for step in range(first, stop):
@@ -60,9 +60,9 @@ def _dq(
             acc = add_product(acc, ds, keys, spec)
 
     if SCALED:
-        acc *= tile.scale
+        acc = [part * tile.scale for part in acc]
     dq = head_start(dq, walk.slot, params.q_size, tile.head, spec.q_heads, spec.head_dim)
-    acc = within_length(acc, rows, tile.own_length, params)
+    acc = [within_length(part, rows, tile.own_length, params) for part in acc]
     store_rows(acc, dq, tile.start, params.q_size, spec.q_heads, spec.head_dim)
 
 
@@ -96,8 +96,8 @@ def _dkdv(
     values = load_rows(v_start, tile.start, tile.own_length, tiling.own, spec.kv_heads, spec.value_dim)
     rows = tile.start + tl.arange(0, tiling.own)
 
-    dk_acc = tl.zeros([tiling.own, padded(spec.head_dim)], tl.float32)
-    dv_acc = tl.zeros([tiling.own, padded(spec.value_dim)], tl.float32)
+    dk_acc = zero_rows(q, tiling.own, spec.head_dim)
+    dv_acc = zero_rows(d_out, tiling.own, spec.value_dim)
     for edge in tl.static_range(2):
         first, stop = steps(walk, edge)
         for turn in range(first * GROUP, stop * GROUP):
@@ -123,7 +123,8 @@ def _dkdv(
 
     if dk is not None:
         dk = head_start(dk, walk.slot, params.kv_size, tile.head, spec.kv_heads, spec.head_dim)
-        store_rows(dk_acc * tile.scale, dk, tile.start, params.kv_size, spec.kv_heads, spec.head_dim)
+        store_rows([part * tile.scale for part in dk_acc], dk, tile.start, params.kv_size, spec.kv_heads, spec.head_dim)
     if dv is not None:
         dv = head_start(dv, walk.slot, params.kv_size, tile.head, spec.kv_heads, spec.value_dim)
-        store_rows(dropout_gain(dv_acc, params), dv, tile.start, params.kv_size, spec.kv_heads, spec.value_dim)
+        dv_acc = [dropout_gain(part, params) for part in dv_acc]
+        store_rows(dv_acc, dv, tile.start, params.kv_size, spec.kv_heads, spec.value_dim)

@@ -35,7 +35,7 @@ class Gradient(NamedTuple):
 @triton.jit
 def query_rows(
     x: Tensor, WIDTH: tl.constexpr, tile: Tile, params: Params, spec: tl.constexpr, tiling: tl.constexpr
-) -> tl.tensor:
+) -> tuple:
     head = tensor_start(x, tile.example, params.q_size, tile.head, spec.q_heads, WIDTH)
     return load_rows(head, tile.start, tile.own_length, tiling.own, spec.q_heads, WIDTH)
 
@@ -44,7 +44,7 @@ def query_rows(
 def key_rows(
     x: Tensor, WIDTH: tl.constexpr, start: tl.tensor, tile: Tile, params: Params, spec: tl.constexpr,
     tiling: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+) -> tuple:  # fmt: skip
     kv_head = tile.head // (spec.q_heads // spec.kv_heads)
     head = tensor_start(x, tile.example, params.kv_size, kv_head, spec.kv_heads, WIDTH)
     return load_rows(head, start, tile.other_length, tiling.step, spec.kv_heads, WIDTH)

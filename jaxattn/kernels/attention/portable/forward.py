@@ -5,7 +5,7 @@ import triton.language as tl
 
 from jaxattn.kernels.attention.portable.order import at_edge, first_place, next_start, partner, turns
 from jaxattn.kernels.attention.portable.products import add_product, row_products
-from jaxattn.kernels.attention.portable.rows import head_start, load_rows, padded, store_rows, tensor_start
+from jaxattn.kernels.attention.portable.rows import head_start, load_rows, store_rows, tensor_start, zero_rows
 from jaxattn.kernels.attention.records import Params, Schedule, Tensor
 from jaxattn.kernels.attention.scores import block_of, dropped, hide, key_scales, load_bias, query_scales, scores
 from jaxattn.kernels.attention.softmax import advance, conclude, within_length
@@ -40,7 +40,7 @@ def _attend(
 
     peak = tl.full([tiling.own], float("-inf"), tl.float32)
     total = tl.zeros([tiling.own], tl.float32)
-    acc = tl.zeros([tiling.own, padded(spec.value_dim)], tl.float32)
+    acc = zero_rows(v, tiling.own, spec.value_dim)
     for phase in tl.static_range(2):
         first, stop = steps(walk, at_edge(phase, tiling))
         for step in range(first, stop):
@@ -58,9 +58,9 @@ def _attend(
             total = total * decay + tl.sum(p, 1)
             values = load_rows(v_start, start, length, tiling.step, spec.kv_heads, spec.value_dim)
             p = dropped(p, params, tile, block, spec)
-            acc = add_product(acc * decay[:, None], p, values, spec)
+            acc = add_product([part * decay[:, None] for part in acc], p, values, spec)
 
-    acc *= conclude(peak, total, rows, lse, params, tile, walk.slot, spec)[:, None]
+    factor = conclude(peak, total, rows, lse, params, tile, walk.slot, spec)[:, None]
     out = head_start(out, walk.slot, params.q_size, tile.head, spec.q_heads, spec.value_dim)
-    acc = within_length(acc, rows, tile.own_length, params)
+    acc = [within_length(part * factor, rows, tile.own_length, params) for part in acc]
     store_rows(acc, out, tile.start, params.q_size, spec.q_heads, spec.value_dim)

@@ -9,25 +9,36 @@ import triton.language as tl
 
 
 @triton.jit
-def row_products(x: tl.tensor, y: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    """`x @ y.T`."""
-    if x.dtype.is_fp32() and spec.precision == "ieee" and x.shape[1] > 128:
-        x_parts = x.reshape(x.shape[0], 4, x.shape[1] // 4).permute(1, 0, 2)
-        y_parts = y.reshape(y.shape[0], 4, y.shape[1] // 4).permute(1, 2, 0)
-        product = tl.sum(tl.dot(x_parts, y_parts, input_precision=spec.precision), 0)
+def _plus_product(acc: tl.tensor, x: tl.tensor, y: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    if y.dtype.is_fp32() and spec.precision == "ieee":  # Triton would fold a plain addition back into the chain.
+        acc = tl.fma(tl.dot(x, y, input_precision=spec.precision), 1.0, acc)
     else:
-        product = tl.dot(x, y.T, input_precision=spec.precision)
+        acc = tl.dot(x, y, acc, input_precision=spec.precision)
+    return acc
+
+
+@triton.jit
+def row_products(x: tl.tuple, y: tl.tuple, spec: tl.constexpr) -> tl.tensor:
+    """`x @ y.T`, for rows in parts."""
+    if x[0].dtype.is_fp32() and spec.precision == "ieee" and x[0].shape[1] > 128:
+        x_quarters = x[0].reshape(x[0].shape[0], 4, x[0].shape[1] // 4).permute(1, 0, 2)
+        y_quarters = y[0].reshape(y[0].shape[0], 4, y[0].shape[1] // 4).permute(1, 2, 0)
+        product = tl.sum(tl.dot(x_quarters, y_quarters, input_precision=spec.precision), 0)
+    else:
+        product = tl.dot(x[0], y[0].T, input_precision=spec.precision)
+    for i in tl.static_range(1, len(x)):
+        product = _plus_product(product, x[i], y[i].T, spec)
     return product
 
 
 @triton.jit
-def add_product(acc: tl.tensor, weights: tl.tensor, rows: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    """`acc + weights @ rows`, with the weights in the rows' type."""
-    if rows.dtype.is_fp32() and spec.precision == "ieee":  # Triton would fold a plain addition back into the chain.
-        acc = tl.fma(tl.dot(weights, rows, input_precision=spec.precision), 1.0, acc)
-    else:
-        acc = tl.dot(weights.to(rows.dtype), rows, acc, input_precision=spec.precision)
-    return acc
+def add_product(acc: tl.tuple, weights: tl.tensor, rows: tl.tuple, spec: tl.constexpr) -> tuple:
+    """`acc + weights @ rows`, for rows in parts, with the weights in the rows' type."""
+    weights = weights.to(rows[0].dtype)
+    sums = ()
+    for i in tl.static_range(len(rows)):
+        sums += (_plus_product(acc[i], weights, rows[i], spec),)
+    return sums
 
 
 @triton.jit

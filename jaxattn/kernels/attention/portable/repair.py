@@ -10,7 +10,7 @@ import triton.language as tl
 
 from jaxattn.kernels.attention.portable.block import Inputs, block_gradient, key_rows, query_rows
 from jaxattn.kernels.attention.portable.products import add_product, finite_part, is_finite, row_products
-from jaxattn.kernels.attention.portable.rows import head_start, load_rows, padded, store_rows
+from jaxattn.kernels.attention.portable.rows import head_start, load_rows, padded, store_rows, zero_rows
 from jaxattn.kernels.attention.records import Params
 from jaxattn.kernels.attention.scores import (
     Block,
@@ -55,10 +55,10 @@ def attention_repair_grad(
 
 
 @triton.jit
-def _attend(inputs: Inputs, tile: Tile, params: Params, spec: tl.constexpr, tiling: tl.constexpr) -> tl.tensor:
+def _attend(inputs: Inputs, tile: Tile, params: Params, spec: tl.constexpr, tiling: tl.constexpr) -> tuple:
     rows = tile.start + tl.arange(0, tiling.own)
     peak, total = tl.full([tiling.own], float("-inf"), tl.float32), tl.zeros([tiling.own], tl.float32)
-    acc = tl.zeros([tiling.own, padded(spec.value_dim)], tl.float32)
+    acc = zero_rows(inputs.v, tiling.own, spec.value_dim)
     for column in range(0, tile.other_length, tiling.step):
         block = _block(column, tile, tiling)
         if _sees(block, tile, params, tiling):
@@ -71,8 +71,10 @@ def _attend(inputs: Inputs, tile: Tile, params: Params, spec: tl.constexpr, tili
             p, peak, decay = advance(s, peak, tile, spec)
             total = total * decay + tl.sum(p, 1)
             values = key_rows(inputs.v, spec.value_dim, column, tile, params, spec, tiling)
-            acc = _add(acc * decay[:, None], dropped(p, params, tile, block, spec), values, s != float("-inf"), spec)
-    return acc * conclude(peak, total, rows, (), params, tile, tile.example, spec)[:, None]
+            acc = [part * decay[:, None] for part in acc]
+            acc = _add(acc, dropped(p, params, tile, block, spec), values, s != float("-inf"), spec)
+    factor = conclude(peak, total, rows, (), params, tile, tile.example, spec)[:, None]
+    return [part * factor for part in acc]
 
 
 @triton.jit
@@ -85,7 +87,7 @@ def _repair_dq(
     if _spoilt(dq, first, stop, spec.q_heads, spec.head_dim, STRIDE):
         for start in range(first, stop, tiling.own):
             tile = tile_at(params, example, head, start, tiling)
-            acc = tl.zeros([tiling.own, padded(spec.head_dim)], tl.float32)
+            acc = zero_rows(inputs.k, tiling.own, spec.head_dim)
             for column in range(0, tile.other_length, tiling.step):
                 block = _block(column, tile, tiling)
                 if _sees(block, tile, params, tiling):
@@ -94,7 +96,9 @@ def _repair_dq(
                     )
                     keys = key_rows(inputs.k, spec.head_dim, column, tile, params, spec, tiling)
                     acc = _add(acc, x.d_product, keys, x.visible, spec)
-            _mend(acc * tile.scale if SCALED else acc, dq, start, stop, spec.q_heads, spec.head_dim)
+            if SCALED:
+                acc = [part * tile.scale for part in acc]
+            _mend(acc, dq, start, stop, spec.q_heads, spec.head_dim)
 
 
 @triton.jit
@@ -109,8 +113,8 @@ def _repair_dkdv(
     spoilt = _spoilt(dk, first, stop, spec.kv_heads, spec.head_dim, STRIDE)
     if spoilt | _spoilt(dv, first, stop, spec.kv_heads, spec.value_dim, STRIDE):
         for column in range(first, stop, tiling.step):
-            dk_acc = tl.zeros([tiling.step, padded(spec.head_dim)], tl.float32)
-            dv_acc = tl.zeros([tiling.step, padded(spec.value_dim)], tl.float32)
+            dk_acc = zero_rows(inputs.q, tiling.step, spec.head_dim)
+            dv_acc = zero_rows(inputs.d_out, tiling.step, spec.value_dim)
             for turn in range(tl.cdiv(params.q_size, tiling.own) * GROUP):
                 tile = tile_at(params, example, kv_head * GROUP + turn % GROUP, turn // GROUP * tiling.own, tiling)
                 block = _block(column, tile, tiling)
@@ -124,7 +128,7 @@ def _repair_dkdv(
                     queries = query_rows(inputs.q, spec.head_dim, tile, params, spec, tiling)
                     dk_acc = _add(dk_acc, x.d_product.T, queries, x.visible.T, spec)
             scale = tile_at(params, example, kv_head, column, tiling).scale
-            _mend(dk_acc * scale, dk, column, stop, spec.kv_heads, spec.head_dim)
+            _mend([part * scale for part in dk_acc], dk, column, stop, spec.kv_heads, spec.head_dim)
             _mend(dv_acc, dv, column, stop, spec.kv_heads, spec.value_dim)
 
 
@@ -156,15 +160,21 @@ def _sees(block: Block, tile: Tile, params: Params, tiling: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _add(acc: tl.tensor, weights: tl.tensor, rows: tl.tensor, visible: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    acc, weights, rows = finite_part(acc, weights, rows, visible)
-    return add_product(acc, weights, rows, spec)
+def _add(acc: tl.tuple, weights: tl.tensor, rows: tl.tuple, visible: tl.tensor, spec: tl.constexpr) -> tuple:
+    sums = ()
+    for i in tl.static_range(len(rows)):
+        so_far, seen, finite = finite_part(acc[i], weights, rows[i], visible)
+        sums += add_product((so_far,), seen, (finite,), spec)
+    return sums
 
 
 @triton.jit
 def _mend(
-    x: tl.tensor, head: tl.tensor, start: tl.tensor, stop: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr
+    x: tl.tuple, head: tl.tensor, start: tl.tensor, stop: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr
 ) -> None:
     """Numbers that were not spoilt keep their bits."""
-    old = load_rows(head, start, stop, x.shape[0], HEADS, WIDTH)
-    store_rows(tl.where(is_finite(old), old.to(tl.float32), x), head, start, stop, HEADS, WIDTH)
+    old = load_rows(head, start, stop, x[0].shape[0], HEADS, WIDTH)
+    mended = ()
+    for i in tl.static_range(len(x)):
+        mended += (tl.where(is_finite(old[i]), old[i].to(tl.float32), x[i]),)
+    store_rows(mended, head, start, stop, HEADS, WIDTH)

@@ -52,8 +52,11 @@ def attention_statistics(
     length = of_example(q_length, example, q_size)
     out = head_start(out, example, q_size, head, spec.q_heads, spec.value_dim)
     d_out = head_start(d_out, example, q_size, head, spec.q_heads, spec.value_dim)
-    outputs = load_rows(out, start, length, ROWS, spec.q_heads, spec.value_dim).to(tl.float32)
-    delta = tl.sum(outputs * load_rows(d_out, start, length, ROWS, spec.q_heads, spec.value_dim).to(tl.float32), 1)
+    outputs = load_rows(out, start, length, ROWS, spec.q_heads, spec.value_dim)
+    d_outs = load_rows(d_out, start, length, ROWS, spec.q_heads, spec.value_dim)
+    delta = tl.zeros([ROWS], tl.float32)
+    for i in tl.static_range(len(outputs)):
+        delta += tl.sum(outputs[i].to(tl.float32) * d_outs[i].to(tl.float32), 1)
 
     sequence, rows = example.to(tl.int64) * spec.q_heads + head, start + tl.arange(0, ROWS)
     shift = tl.load(lse[0] + sequence * q_size + rows, mask=rows < length, other=float("-inf"))
