@@ -179,11 +179,8 @@ def _result(
 
 
 @triton.jit
-def evaluate(FUNCTION: tl.constexpr, inputs: tl.tuple, arrays: tl.tuple) -> tuple:
-    """The outputs for each element of `inputs`: scalars, or tensors of one rank and layout that broadcast together.
-
-    `arrays` has a pointer to each array that the function indexes. No input can make it read outside them.
-    """
+def evaluate_narrow(FUNCTION: tl.constexpr, inputs: tl.tuple, arrays: tl.tuple) -> tuple:
+    """As `evaluate`, but an output has only the axes of the inputs that it depends on."""
     results = ()
     for i in tl.static_range(len(FUNCTION.steps)):
         operands = ()
@@ -192,7 +189,19 @@ def evaluate(FUNCTION: tl.constexpr, inputs: tl.tuple, arrays: tl.tuple) -> tupl
         results += (_result(FUNCTION.steps[i], FUNCTION.shapes, operands, inputs, arrays),)
     outputs = ()
     for i in tl.static_range(len(FUNCTION.outputs)):
-        output = results[FUNCTION.outputs[i]]  # type: ignore[var-annotated]
+        outputs += (results[FUNCTION.outputs[i]],)
+    return outputs
+
+
+@triton.jit
+def evaluate(FUNCTION: tl.constexpr, inputs: tl.tuple, arrays: tl.tuple) -> tuple:
+    """The outputs for each element of `inputs`: scalars, or tensors of one rank and layout that broadcast together.
+
+    `arrays` has a pointer to each array that the function indexes. No input can make it read outside them.
+    """
+    narrow, outputs = evaluate_narrow(FUNCTION, inputs, arrays), ()
+    for i in tl.static_range(len(narrow)):
+        output = narrow[i]
         for j in tl.static_range(len(inputs)):
             output = tl.broadcast(output, inputs[j])[0]
         outputs += (output,)

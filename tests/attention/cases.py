@@ -28,7 +28,10 @@ def documents(*lengths, ids=None):
 
 @dataclass(eq=False)
 class Case:
-    """Options that are NumPy arrays are traced, and the differentiable ones among them are differentiated."""
+    """Options that are NumPy arrays are traced, and the differentiable ones among them are differentiated.
+
+    `mask_fn` and `score_fn` first take NumPy or `jnp`, and the option `tables`, whose arrays they may index.
+    """
 
     batch: int = 1
     q_size: int = 130
@@ -66,6 +69,28 @@ def case(batch=1, q_size=130, kv_size=None, **keywords):
 KEY = np.array([0, 7], np.uint32)
 NAN_PAST_LENGTHS = np.where((np.arange(200) < 70)[:, None] & (np.arange(200) < 150), normal(200, 200), np.nan)
 BLOCKY = np.kron(RANDOM.random((2, 4, 3, 3)) < 0.6, np.ones((128, 128), bool))[..., :300, :300]
+
+
+def prefix(xp, t, b, h, p, j):
+    return (j <= p) | (j < t["prefix"][b])
+
+
+def scattered(xp, t, b, h, p, j):
+    """Intervals cannot follow this. It hides some blocks, rows and keys wholly."""
+    return (((p // 64 ^ j // 64 ^ h) & 1 == 0) | (p ^ j < 16)) & (p % 50 != 7)
+
+
+def bent(xp, t, s, b, h, p, j):
+    """With reads of a few places, of one, of one for each key, and of many."""
+    bias = t["buckets"][xp.clip((p - j) // 16, -2, 1) + 2, h] + t["keys"][j % 3] + t["many"][(p + j) % 66]
+    return xp.where((p + j) % 11 == 0, -xp.inf, t["gain"][b] * xp.tanh(s / 2) * 2 + bias)
+
+
+def decay(xp, t, s, b, h, p, j):
+    return s - (h + b + 1) / 64 * xp.abs(p - j)
+
+
+BENT = {"buckets": normal(4, 2), "keys": normal(3), "many": normal(66), "gain": np.float32([1.5, -0.5, 1])}
 
 CASES = {
     "full": case(2, 256),
@@ -129,6 +154,21 @@ CASES = {
     "float32-softcap": case(softcap=2.0, dtype=jnp.float32),
     "sinks": case(2, 140, 100, sinks=np.float32([3, -1]), causal=True, lse_gradient=True),
     "dropout": case(2, 140, dropout_rate=0.25, dropout_key=KEY, heads=(4, 2), dims=(128, 128)),
+    "prefix": case(2, 300, heads=(2, 1), dims=(128, 128), mask_fn=prefix, tables={"prefix": ints(5, 200)}),
+    "scattered": case(1, 200, 270, heads=(2, 1), mask_fn=scattered, score_fn=decay),
+    "bent": case(2, 70, 90, score_fn=bent, tables=BENT, causal=True, bias=normal(70, 90), softcap=4.0),
+    "packed-functions": case(
+        1,
+        150,
+        200,
+        cu_seqlens=(ints(0, 10, 100, 140), ints(0, 50, 150, 190)),
+        mask_fn=prefix,
+        score_fn=bent,
+        tables=BENT | {"prefix": ints(0, 80, 30)},
+        deterministic_grad=True,
+    ),
+    "few-queries-functions": case(2, 3, 300, heads=(4, 2), mask_fn=scattered, score_fn=decay),
+    "wide-functions": case(1, 140, dims=(192, 128), mask_fn=scattered, score_fn=bent, tables=BENT),
     "deterministic": case(1, 300, causal=True, deterministic_grad=True, heads=(4, 2), dims=(128, 128)),
     "deterministic-64": case(1, 300, deterministic_grad=True),
     "packed": case(1, 500, cu_seqlens=(ints(0, 1, 1, 300, 470),) * 2, causal=True, heads=(2, 1), dims=(128, 128)),
@@ -175,6 +215,10 @@ def attend(inputs, options, **how):
     """`(out, lse)` from the product."""
     options = {**options, **inputs, **how, "return_lse": True}
     q, k, v = (options.pop(name) for name in "qkv")
+    tables = {name: jnp.asarray(options.pop(name, x)) for name, x in options.pop("tables", {}).items()}
+    options |= {
+        name: functools.partial(options[name], jnp, tables) for name in options.keys() & {"mask_fn", "score_fn"}
+    }
     if "cu_seqlens" not in options:
         return jaxattn.flash_attention(q, k, v, **options)
     out, lse = jaxattn.flash_attention_varlen(q[0], k[0], v[0], *options.pop("cu_seqlens"), **options)
@@ -203,6 +247,7 @@ def program(case, arrays=None, **how):
     inputs, d_out, d_lse = arrays or case.arrays()
     traced = {n: x for n, x in case.options.items() if any(isinstance(y, np.ndarray) for y in jax.tree.leaves(x))}
     inputs = inputs | {name: traced.pop(name) for name in ("bias", "sinks", "scale") if name in traced}
+    inputs |= {name: x for name, x in traced.get("tables", {}).items() if x.dtype.kind == "f"}
 
     def run(traced, *arrays):
         return with_gradients(lambda x: attend(x, case.options | traced, **how), case.lse_gradient, *arrays)

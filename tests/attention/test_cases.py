@@ -17,7 +17,7 @@ from tests.attention.families import KERNELS, ON_SM90, sm90_kernels
 SIMULATED = (
     *("full", "float16", "grouped", "more-queries", "split-keys", "split-queries", "dims-80-80", "dims-256-256"),
     *("window", "both-lengths", "empty-sequence", "segments", "bias", "softcap", "deterministic", "deterministic-64"),
-    *("packed-unequal", "everything-64", "everything-192", "long", "packed-long"),
+    *("packed-unequal", "everything-64", "everything-192", "long", "packed-long", "prefix"),
 )
 
 

@@ -14,6 +14,40 @@ PerKey = Annotated[Any, ("keys",)]
 PerHeadAndQuery = Annotated[Any, ("heads", "queries")]
 PerPair = Annotated[Any, ("heads", "queries", "keys")]
 """Any of its axes may have size 1."""
+PerSequence = Annotated[Any, ("sequences",)]
+"""Over pages it has that axis. Elsewhere an example is one sequence, and it has none."""
+Closure = Annotated[Any, ("whole",)]
+"""A tuple of arrays of any shapes, which every device holds whole."""
+Fixed = Annotated[Any, ()]
+"""No array."""
+
+
+class UserFunction(NamedTuple):
+    """`mask_fn` or `score_fn`, and where its arguments come from. Those that it does not read are None."""
+
+    function: Fixed = None
+    """Of `(s, b, h, p, j)`. A mask ignores `s`."""
+    arrays: Closure = ()
+    examples: PerSequence = None
+    sequences: PerQuery = None
+    """`b` is one of these two. Like `heads`, they are arrays so that each device gets its own part.
+
+    The kernels are given only the first of the `heads`.
+    """
+    heads: PerHead = None
+    offset: Scalar = None
+    positions: PerQuery = None
+    """`p` is `i + offset`, or in packed sequences `positions[i]`."""
+    first_keys: PerQuery = None
+    """In packed sequences, the key that `j` counts from."""
+    slope: Fixed = None
+    """A score's derivative in `s`, unless that is 1."""
+    reads: Fixed = None
+    """Its derivatives in the arrays."""
+
+
+Nested = Annotated[Any, ()]
+"""A `UserFunction`."""
 
 
 class Visibility(NamedTuple):
@@ -33,6 +67,7 @@ class Visibility(NamedTuple):
     q_segments: PerQuery = None
     kv_segments: PerKey = None
     mask: PerPair = None
+    mask_fn: Nested = None
 
 
 class ScoreChanges(NamedTuple):
@@ -45,6 +80,7 @@ class ScoreChanges(NamedTuple):
     offset: Scalar = None
     positions: PerQuery = None
     """For ALiBi's `slopes`, query `i` stands at `i + offset`, or in packed sequences at `positions[i]`."""
+    score_fn: Nested = None
     sinks: PerHead = None
     dropout_rows: PerHeadAndQuery = None
     dropout_columns: PerKey = None
@@ -53,6 +89,6 @@ class ScoreChanges(NamedTuple):
     dropout_gain: Scalar = None
 
 
-def axes_of(part: Visibility | ScoreChanges) -> list[tuple[str, ...]]:
+def axes_of(part: Visibility | ScoreChanges | UserFunction) -> list[tuple[str, ...]]:
     """For each field."""
     return [get_args(annotation)[1] for annotation in type(part).__annotations__.values()]

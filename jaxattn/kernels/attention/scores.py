@@ -1,4 +1,4 @@
-"""From q·k to scores: the scale, softcap, bias and ALiBi, the mask, and dropout.
+"""From q·k to scores: the scale, softcap, bias, ALiBi and `score_fn`, the masks, and dropout.
 
 Every function takes a tile's own indices as a column and the other axis's as a row, so one body serves both
 orientations and both kernel families.
@@ -9,9 +9,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from jaxattn.kernels.attention.records import TOKEN_PADDING, Pairwise, Params
+from jaxattn.kernels.attention.description import UserFunction
+from jaxattn.kernels.attention.records import TOKEN_PADDING, Pairwise, Params, Tensor
 from jaxattn.kernels.attention.tiles import LOG2E, Tile, pairwise_start
 from jaxattn.kernels.batch import of_example
+from jaxattn.kernels.functions import evaluate_narrow
 
 _PADDING = tl.constexpr(TOKEN_PADDING)
 
@@ -92,8 +94,64 @@ def load_bias(params: Params, tile: Tile, block: Block) -> tl.tensor:
 
 
 @triton.jit
+def call(FUNCTION: tl.constexpr, user: UserFunction, s: tl.tensor, params: Params, tile: Tile, block: Block) -> tuple:
+    """The outputs of one of `user`'s functions, which broadcast to the block."""
+    b, h = of_example(user.examples, tile.example, 0), of_example(user.heads, tile.example, 0) + block.head
+    p, j, arrays = block.queries, block.keys, ()
+    if user.sequences is not None:
+        b = _per_token(user.sequences, tile.example, params.q_size, block.queries)
+    if user.positions is None:
+        p += of_example(user.offset, tile.example, 0)
+    else:
+        p = _per_token(user.positions, tile.example, params.q_size, block.queries)
+    if user.first_keys is not None:
+        j -= _per_token(user.first_keys, tile.example, params.q_size, block.queries)
+    for i in tl.static_range(len(user.arrays)):
+        arrays += (array_start(user.arrays[i], tile.example, FUNCTION.shapes[i]),)
+    return evaluate_narrow(FUNCTION, (s, b, h, p, j), arrays)
+
+
+@triton.jit
+def array_start(x: Tensor, example: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    offset = of_example(x.examples, example, example).to(tl.int64)
+    for axis in tl.static_range(len(SHAPE)):
+        offset *= SHAPE[axis]
+    return x.data + offset
+
+
+@triton.jit
 def scores(qk: tl.tensor, bias: tl.tensor, params: Params, tile: Tile, block: Block, spec: tl.constexpr) -> tuple:
-    """The scores, still to be multiplied by `tile.gain` if `spec.folded`; and the slope of the softcap."""
+    """The scores, still to be multiplied by `tile.gain` if `spec.folded`; and their slope in the scaled q·k."""
+    s, slope = built_in_scores(qk, bias, params, tile, block, spec)
+    s, user_slope = user_scores(s, params, tile, block)
+    return s, slope * user_slope
+
+
+@triton.jit
+def user_scores(s: tl.tensor, params: Params, tile: Tile, block: Block) -> tuple:
+    """What `score_fn` makes of them, and its slope."""
+    slope = 1.0
+    if params.scores.score_fn is not None:
+        if params.scores.score_fn.slope is not None:
+            slope = call(params.scores.score_fn.slope, params.scores.score_fn, s, params, tile, block)[0]
+        s = tl.broadcast(call(params.scores.score_fn.function, params.scores.score_fn, s, params, tile, block)[0], s)[0]
+    return s, slope
+
+
+@triton.jit
+def sloped(p: tl.tensor, slope: tl.tensor, params: Params) -> tl.tensor:
+    """`p * slope`. Where a key is hidden, the slope of `score_fn` may be anything."""
+    product = p * slope
+    if params.scores.score_fn is not None and params.scores.score_fn.slope is not None:
+        product = tl.where(p == 0, 0.0, product)
+    return product
+
+
+@triton.jit
+def built_in_scores(
+    qk: tl.tensor, bias: tl.tensor, params: Params, tile: Tile, block: Block, spec: tl.constexpr
+) -> tuple:
+    """As `scores`, without `score_fn`."""
     s = qk
     slope = 1.0
     if params.scores.softcap is not None:
@@ -132,7 +190,15 @@ def hide(s: tl.tensor, params: Params, tile: Tile, block: Block, tiling: tl.cons
         visible &= q_segments == _per_token(params.visibility.kv_segments, tile.example, params.kv_size, block.keys)
     if params.visibility.mask is not None:
         visible &= _per_pair(params.visibility.mask, tile, block) != 0
+    if params.visibility.mask_fn is not None:
+        visible &= shown(params, tile, block)
     return tl.where(visible, s, float("-inf"))
+
+
+@triton.jit
+def shown(params: Params, tile: Tile, block: Block) -> tl.tensor:
+    """By `mask_fn`."""
+    return call(params.visibility.mask_fn.function, params.visibility.mask_fn, 0.0, params, tile, block)[0]
 
 
 @triton.jit

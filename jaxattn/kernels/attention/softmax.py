@@ -52,11 +52,16 @@ def advance(s: tl.tensor, peak: tl.tensor, tile: Tile, spec: tl.constexpr, sizes
         if spec.folded:
             top *= tile.gain
     top = tl.maximum(peak, top)
-    shift = finite(top)
-    drop = peak - shift
+    return weights(s, finite(top)[:, None], tile, spec), top, decay_of(peak, top, spec)
+
+
+@triton.jit
+def decay_of(peak: tl.tensor, top: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """Of the weights that were taken before `peak` rose to `top`."""
+    drop = peak - finite(top)
     if not spec.folded:
         drop *= LOG2E
-    return weights(s, shift[:, None], tile, spec), top, tl.exp2(drop)
+    return tl.exp2(drop)
 
 
 @triton.jit
@@ -121,8 +126,10 @@ def conclude(
 
 @triton.jit
 def within_length(x: tl.tensor, rows: tl.tensor, length: tl.tensor, params: Params) -> tl.tensor:
-    """Rows past the length go unmasked through visible blocks, where they may pick up NaN from a bias."""
-    if params.scores.bias is not None and params.visibility.q_length is not None:
+    """Rows past the length go unmasked through visible blocks, where they may pick up NaN from a bias or `score_fn`."""
+    if (
+        params.scores.bias is not None or params.scores.score_fn is not None
+    ) and params.visibility.q_length is not None:
         x = tl.where(rows[:, None] < length, x, 0.0)
     return x
 

@@ -1,6 +1,7 @@
 """Lays one attention call out as the records that its kernels take."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +22,9 @@ from jaxattn.kernels.attention.records import (
 )
 from jaxattn.lowering.attention import visits
 from jaxattn.lowering.attention.operands import AttentionOperands, AttentionOptions, map_arrays
+from jaxattn.lowering.functions.tracing import loadable
 from jaxattn.lowering.runtime.batch import example_table, flat, per_example
+from jaxattn.lowering.runtime.imports import late
 from jaxattn.lowering.runtime.records import Output, Stride
 
 L2_BYTES = 24 * 2**20
@@ -62,13 +65,22 @@ class Layout:
     @functools.cached_property
     def params(self) -> Params:
         def laid_out(x: jax.Array, axes: tuple[str, ...]) -> Any:
+            if axes == ("whole",):
+                shared = math.prod(x.shape[: len(self.batch)]) == 1
+                return Tensor(loadable(x), 0) if shared else self.tensor(loadable(x))
             if "queries" in axes and "keys" in axes:
                 return self.pairwise(x)
             return per_example(_padded(x) if "queries" in axes or "keys" in axes else x, self.batch)
 
+        def for_kernels(user: Any) -> Any:
+            return user and user._replace(heads=None if user.heads is None else user.heads[:, 0], reads=None)
+
         visibility, scores = self.operands.description
+        visibility, scores = map_arrays(laid_out, visibility), map_arrays(laid_out, scores)
+        visibility = visibility._replace(mask_fn=for_kernels(visibility.mask_fn))
+        scores = scores._replace(score_fn=for_kernels(scores.score_fn))
         sizes = self.operands.q.shape[-3], self.operands.kv.k.rows.shape[-3]
-        return Params(*sizes, map_arrays(laid_out, visibility), map_arrays(laid_out, scores), self.token_scales)
+        return Params(*sizes, visibility, scores, self.token_scales)
 
     @property
     def token_scales(self) -> TokenScales | None:
@@ -105,6 +117,17 @@ class Layout:
         shape = (splits * self.problem.examples, self.problem.q_heads, self.problem.q_size)
         return (Output(shape, jnp.float32),) * self.operands.lse_terms * (self.options.lse or splits > 1)
 
+    def classify(self, tiling: Tiling) -> tuple[jax.Array, jax.Array]:
+        """As `visits.classify`, with `mask_fn` too."""
+        block_q, block_k = tiling[1::-1] if tiling.key_major else tiling[:2]
+        some, every = visits.classify(self.operands, block_q, block_k)
+        if self.operands.visibility.mask_fn is None:
+            return some, every
+        whole, maybe = visits.mask_bounds(self.operands, block_q, block_k)
+        settle = late("jaxattn.lowering.attention.launches.blocks").settle
+        some, whole = settle(some & maybe, whole, self.params, self.batch, block_q, block_k, self.arch)
+        return some, every & whole
+
     def schedule(self, tiling: Tiling, splits: int = 1) -> Schedule:
         problem = self.problem
         row_bytes = (problem.head_dim + problem.value_dim) * problem.itemsize
@@ -123,6 +146,6 @@ class Layout:
             together = max(count for count in range(1, min(share, most) + 1) if share % count == 0)
         listed = None
         if visits.needs_list(self.operands):
-            listed = self.pairwise(visits.visit_list(self.operands, tiling))
+            listed = self.pairwise(visits.visit_list(*self.classify(tiling), tiling))
         parts = splits if splits > 1 else None
         return Schedule(heads * programs, heads, tiles, problem.examples, min(together, heads), parts, listed)

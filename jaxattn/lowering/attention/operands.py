@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxattn.kernels.attention.description import ScoreChanges, Visibility, axes_of
+from jaxattn.kernels.attention.description import ScoreChanges, UserFunction, Visibility, axes_of
 
 
 class Cache(NamedTuple):
@@ -93,10 +93,19 @@ class AttentionOperands(NamedTuple):
         return 1 if self.only_scaled else 2
 
 
-def map_arrays[Part: (Visibility, ScoreChanges)](function: Callable[[Any, tuple[str, ...]], Any], part: Part) -> Part:
-    """Calls `function` on each field that is an array, with the names of its axes."""
-    fields = zip(part, axes_of(part), strict=True)
-    return type(part)._make(function(x, axes) if hasattr(x, "shape") else x for x, axes in fields)
+def map_arrays[Part: (Visibility, ScoreChanges, UserFunction)](
+    function: Callable[[Any, tuple[str, ...]], Any], part: Part
+) -> Part:
+    """Calls `function` on each array, with the names of its axes."""
+
+    def mapped(x: Any, axes: tuple[str, ...]) -> Any:
+        if isinstance(x, UserFunction):
+            return map_arrays(function, x)
+        if axes == ("whole",):
+            return tuple(each if each is None else function(each, axes) for each in x)
+        return function(x, axes) if hasattr(x, "shape") else x
+
+    return type(part)._make(map(mapped, part, axes_of(part)))
 
 
 @dataclass(frozen=True)
@@ -139,9 +148,13 @@ class Gradients(NamedTuple):
     def primals(cls, operands: AttentionOperands, wanted: tuple[str, ...]) -> "Gradients":
         """The operands that have gradients."""
         scores = ScoreChanges(**{name: getattr(operands.scores, name) for name in wanted})
+        if user := scores.score_fn:
+            arrays = tuple(x if number in user.reads.arrays else None for number, x in enumerate(user.arrays))
+            scores = scores._replace(score_fn=UserFunction(arrays=arrays))
         return cls(operands.q, operands.kv.k.rows, operands.kv.v.rows, scores)
 
     def put_into(self, operands: AttentionOperands) -> AttentionOperands:
-        scores = {name: x for name, x in self.scores._asdict().items() if x is not None}
-        kv = DenseKV(Cache(self.k), Cache(self.v))
-        return operands._replace(q=self.q, kv=kv, scores=operands.scores._replace(**scores))
+        scores = jax.tree.map(
+            lambda new, old: old if new is None else new, self.scores, operands.scores, is_leaf=lambda x: x is None
+        )
+        return operands._replace(q=self.q, kv=DenseKV(Cache(self.k), Cache(self.v)), scores=scores)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxattn.configs.tiles import cdiv
 from jaxattn.kernels.attention.description import ScoreChanges
-from jaxattn.lowering.attention import fp8, isolation
+from jaxattn.lowering.attention import fp8, isolation, user_functions
 from jaxattn.lowering.attention.operands import AttentionOperands, AttentionOptions, Cache, DenseKV
 
 CHUNK = 256
@@ -115,6 +115,8 @@ def _visible(operands: AttentionOperands, rows: jax.Array) -> jax.Array:
         visible &= segments[..., None, :, None] == visibility.kv_segments[..., None, None, :]
     if visibility.mask is not None:
         visible &= _take(visibility.mask, rows, -2)
+    if visibility.mask_fn is not None:
+        visible &= user_functions.shown(operands.description[0].mask_fn, rows, keys, operands.q.ndim - 3)
     return visible
 
 
@@ -133,6 +135,8 @@ def _chunk(operands: AttentionOperands, options: AttentionOptions, rows: jax.Arr
 
     s = product("...qhgd,...khd->...hgqk", q.reshape(*q.shape[:-2], *grouped, head_dim), k)
     s = _changed(s.reshape(*s.shape[:-4], q_heads, rows.size, kv_size), scores, rows)
+    if scores.score_fn is not None:
+        s = user_functions.changed(scores.score_fn, s, visible, rows)
     p, lse = _softmax(jnp.where(visible, s, -jnp.inf), None if scores.sinks is None else scores.sinks[..., None])
     if operands.isolated:
         p = jnp.where(visible, p, 0)

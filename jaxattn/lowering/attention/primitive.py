@@ -12,7 +12,7 @@ from jaxattn.configs.attention.decode import DecodeAttention
 from jaxattn.configs.attention.decode_problem import DecodeProblem
 from jaxattn.configs.attention.portable import PortableAttention
 from jaxattn.configs.attention.problem import AttentionProblem
-from jaxattn.kernels.attention.description import ScoreChanges, Visibility
+from jaxattn.kernels.attention.description import ScoreChanges, UserFunction, Visibility
 from jaxattn.lowering.attention import families, fp8, plain
 from jaxattn.lowering.attention.layout import Layout
 from jaxattn.lowering.attention.operands import AttentionOperands, Gradients, Residuals, Static, map_arrays
@@ -50,7 +50,7 @@ def _problem(operands: AttentionOperands, batch: tuple[int, ...], call: Call) ->
         exact=options.exact,
         lower=lower,
         upper=upper,
-        irregular=bool(jax.tree.leaves(visibility)),
+        irregular=bool(jax.tree.leaves(visibility)) or visibility.mask_fn is not None,
         bias_itemsize=bias.dtype.itemsize if bias is not None and min(bias.shape[-2:]) > 1 else 0,
         mask=visibility.mask is not None,
         dropout=operands.scores.dropout_rows is not None,
@@ -118,7 +118,7 @@ class _Forward(Op):
 
 
 class _Backward(Op):
-    """Each gradient has the whole batch, except that a shared bias's is summed over all but `vmap`'s axes."""
+    """Each gradient has the whole batch, but those of shared biases and closures keep only `vmap`'s axes."""
 
     name = "attention_grad"
     registry = families.BACKWARD
@@ -127,7 +127,7 @@ class _Backward(Op):
         batch, primals = call.batch(residuals), Gradients.primals(residuals.operands, call.options.wanted)
 
         def gradient(x: Any, axes: tuple[str, ...] = ()) -> jax.ShapeDtypeStruct:
-            kept = call.mapped_rank if "keys" in axes else call.batch_rank
+            kept = call.mapped_rank if "keys" in axes or "whole" in axes else call.batch_rank
             return jax.ShapeDtypeStruct((*batch[:kept], *x.shape[kept:]), x.dtype)
 
         return Gradients._make([*map(gradient, primals[:3]), map_arrays(gradient, primals.scores)])
@@ -179,6 +179,9 @@ class _Backward(Op):
         if "bias" in wanted:
             d_bias = _portable().bias_gradient(layout, residuals.d_out, statistics, results.scores.bias.shape)
             scores = scores._replace(bias=d_bias)
+        if "score_fn" in wanted:
+            arrays = _portable().closure_gradients(layout, residuals.d_out, statistics, results.scores.score_fn.arrays)
+            scores = scores._replace(score_fn=UserFunction(arrays=arrays))
         return _shaped(Gradients(dq, dk, dv, scores), results)
 
 

@@ -1,10 +1,11 @@
-"""Finds the blocks that each tile must visit, where arrays decide that: segments, a mask, or packed sequences."""
+"""Finds the blocks that each tile must visit, where arrays decide that: segments, masks, or packed sequences."""
 
 import jax
 import jax.numpy as jnp
 
 from jaxattn.configs.tiles import cdiv
 from jaxattn.kernels.attention.records import Tiling
+from jaxattn.lowering.attention import user_functions
 from jaxattn.lowering.attention.operands import AttentionOperands
 from jaxattn.lowering.attention.plain import key_range
 
@@ -12,11 +13,11 @@ _SKETCH_WORDS = 16
 
 
 def needs_list(operands: AttentionOperands) -> bool:
-    return operands.isolated or operands.visibility.mask is not None
+    return operands.isolated or operands.visibility.mask is not None or operands.visibility.mask_fn is not None
 
 
 def classify(operands: AttentionOperands, block_q: int, block_k: int) -> tuple[jax.Array, jax.Array]:
-    """Whether each block may have a visible pair, and whether it surely has only such.
+    """Whether each block may have a visible pair, and whether it surely has only such, apart from `mask_fn`.
 
     Both are `[..., Hq or 1, query blocks, key blocks]`, with batch axes that broadcast.
     """
@@ -41,12 +42,18 @@ def classify(operands: AttentionOperands, block_q: int, block_k: int) -> tuple[j
     return some, every
 
 
-def visit_list(operands: AttentionOperands, tiling: Tiling) -> jax.Array:
+def mask_bounds(operands: AttentionOperands, block_q: int, block_k: int) -> tuple[jax.Array, jax.Array]:
+    """Whether `mask_fn` surely shows all of each block, and whether it may show some."""
+    rows, keys = (jnp.arange(x.shape[-3], dtype=jnp.int32) for x in (operands.q, operands.kv.k.rows))
+    user, batch_rank = operands.description[0].mask_fn, operands.q.ndim - 3
+    return user_functions.block_bounds(user, _blocks(rows, block_q), _blocks(keys, block_k), batch_rank)
+
+
+def visit_list(some: jax.Array, every: jax.Array, tiling: Tiling) -> jax.Array:
     """`[..., heads or 1, tiles, 2 + blocks]`: how many edge blocks and blocks in all to visit, then those.
 
     If tiles are paired, one more column lists them from the lightest to the heaviest.
     """
-    some, every = classify(operands, *(tiling[1::-1] if tiling.key_major else tiling[:2]))
     if tiling.key_major:  # One walk serves all the query heads that share a program.
         heads = max(1, some.shape[-3] // tiling.sharing)
         some, every = (x.reshape(*x.shape[:-3], heads, -1, *x.shape[-2:]).mT for x in (some, every))

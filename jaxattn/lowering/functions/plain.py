@@ -17,7 +17,7 @@ def evaluate(function: Function, inputs: Sequence[jax.Array], arrays: Sequence[j
     """
     results: list[jax.Array] = []
     for step in function.steps:
-        results.append(_result(step, [results[number] for number in step.operands], inputs, arrays))
+        results.append(step_result(step, [results[number] for number in step.operands], inputs, arrays))
     batches = [x.shape[: x.ndim - len(own)] for x, own in zip(arrays, function.shapes, strict=True)]
     shape = jnp.broadcast_shapes(*(x.shape for x in inputs), *(_padded(batch, inputs) for batch in batches))
     return [jnp.broadcast_to(results[number], shape) for number in function.outputs]
@@ -27,7 +27,7 @@ def _padded(batch: tuple[int, ...], inputs: Sequence[jax.Array]) -> tuple[int, .
     return batch + (1,) * (inputs[0].ndim - len(batch))
 
 
-def _result(
+def step_result(
     step: Step, operands: Sequence[jax.Array], inputs: Sequence[jax.Array], arrays: Sequence[jax.Array]
 ) -> jax.Array:
     operands = jnp.broadcast_arrays(*operands)

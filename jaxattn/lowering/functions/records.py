@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import jax
 import numpy as np
 
 DTYPES = (
@@ -29,6 +30,7 @@ class Step:
     """The number of an input or an array, or a constant's value. That is text, since NaN equals nothing and -0 is 0."""
 
 
+@jax.tree_util.register_static
 @dataclass(frozen=True)
 class Function:
     """Equal functions share a kernel. The arrays that one indexes are no part of it: they are operands."""
@@ -55,6 +57,10 @@ class Function:
     def dtypes(self) -> tuple[str, ...]:
         """Of the outputs."""
         return tuple(self.steps[number].dtype for number in self.outputs)
+
+    def reads(self, number: int) -> bool:
+        """Whether an output may depend on that input."""
+        return any(step.op == "input" and step.detail == number for step in self.steps)
 
     def giving(self, outputs: Sequence[int]) -> "Function":
         """With only the steps that lead to `outputs`."""

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import triton
 from triton import knobs
 
@@ -133,7 +134,7 @@ def _source(launch: Launch) -> tuple[ASTSource, dict[str, Any]]:
         options["ptx_version"] = _CUDA_12_PTX
 
     def type_of(value: Any, path: tuple[int, ...], constexpr: bool = False) -> Any:
-        if constexpr or value is None:
+        if constexpr or not (isinstance(value, tuple) or jax.tree.leaves(value)):  # None, or another static node
             constants[path] = value
             return "constexpr"
         if isinstance(value, tuple):

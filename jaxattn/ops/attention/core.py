@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxattn.configs.attention.decode import DecodeAttention
 from jaxattn.configs.attention.hopper import HopperAttention, HopperAttentionGrad
 from jaxattn.configs.attention.portable import PortableAttention, PortableAttentionGrad
-from jaxattn.lowering.attention import fp8, plain, primitive
+from jaxattn.lowering.attention import fp8, plain, primitive, user_functions
 from jaxattn.lowering.attention.operands import AttentionOperands, AttentionOptions, Gradients, Residuals
 from jaxattn.lowering.primitive import Op, own_rules, sum_to, vary_together
 from jaxattn.lowering.sharding import partition
@@ -73,6 +73,7 @@ class Request:
         return primitive.forward.unbound(function, operands, options, batch_rank=operands.q.ndim - 3)
 
     def forward(self, operands: AttentionOperands, lse: bool = True) -> Results:
+        operands = without_derivatives(operands)
         return self._bind(primitive.forward, operands, replace(self.options, lse=lse), operands.q, self.forward_config)
 
     def backward(self, residuals: Residuals, wanted: tuple[str, ...]) -> Gradients:
@@ -85,7 +86,7 @@ class Request:
 
         def both(operands: AttentionOperands) -> None:
             out, lse = self.forward(operands)
-            self.backward(Residuals(operands, out, lse, out), ())
+            self.backward(Residuals(without_derivatives(operands), out, lse, out), ())
 
         if self.backward_config is not None:
             jax.eval_shape(both, operands)
@@ -120,6 +121,15 @@ def attend(
     return (out, plain.total(lse).mT) if return_lse else out
 
 
+def without_derivatives(operands: AttentionOperands) -> AttentionOperands:
+    return _with_score_fn(operands, slope=None, reads=None)
+
+
+def _with_score_fn(operands: AttentionOperands, **changes: Any) -> AttentionOperands:
+    user = operands.scores.score_fn
+    return operands._replace(scores=operands.scores._replace(score_fn=user and user._replace(**changes)))
+
+
 def named(out: jax.Array, lse: plain.Lse) -> Results:
     return checkpoint_name(out, ATTENTION_CHECKPOINT_NAMES[0]), checkpoint_name(lse, ATTENTION_CHECKPOINT_NAMES[1])
 
@@ -142,10 +152,13 @@ def with_gradient(
             raise TypeError('alibi_slopes has no gradient in the kernels; use stop_gradient, or implementation="xla"')
         operands = custom_vjp_primal_tree_values(primals)
         out, lse = primal(static, True, operands)
-        wanted = _Wanted(
-            name for name in perturbed if jnp.issubdtype(getattr(operands.scores, name).dtype, jnp.floating)
-        )
-        return (out, lse if return_lse else ()), (operands, out, lse, wanted)
+        wanted = [name for name in perturbed if jnp.issubdtype(getattr(operands.scores, name).dtype, jnp.floating)]
+        if user := primals.scores.score_fn:
+            moving = [number for number, x in enumerate(user.arrays) if x.perturbed]
+            user_functions.refuse_unknown_derivatives(user, moving)
+            operands = _with_score_fn(operands, reads=user.reads.of(moving))
+            wanted += ["score_fn"] * bool(operands.scores.score_fn.reads.arrays)
+        return (out, lse if return_lse else ()), (operands, out, lse, _Wanted(wanted))
 
     @own_rules()
     def backward_rule(static: Any, _: bool, saved: Any, cotangents: Any) -> tuple[AttentionOperands]:
@@ -153,7 +166,8 @@ def with_gradient(
         # The terms of the lse are only ever added up, so each has the cotangent of their sum.
         d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in (cotangents[0], [*cotangents[1], None][0]))
         residuals = Residuals(operands, out, lse, jnp.zeros_like(out) if d_out is None else d_out, d_lse)
-        return (backward(static, residuals, tuple(wanted)).put_into(jax.tree.map(lambda _: None, operands)),)
+        blank = without_derivatives(jax.tree.map(lambda _: None, operands))
+        return (backward(static, residuals, tuple(wanted)).put_into(blank),)
 
     function = jax.custom_vjp(primal, nondiff_argnums=(0, 1))
     function.defvjp(forward_rule, backward_rule, symbolic_zeros=True)

@@ -12,6 +12,7 @@ from jaxattn.lowering.quantize.operands import Quantized
 from jaxattn.ops.arguments import Implementation, flag
 from jaxattn.ops.attention import options as check
 from jaxattn.ops.attention.core import AttentionConfig, attend
+from jaxattn.ops.attention.functions import Functions, MaskFn, ScoreFn
 
 type Window = tuple[ArrayLike | None, ArrayLike | None] | None
 
@@ -30,6 +31,8 @@ def flash_attention(
     kv_lengths: ArrayLike | None = None,
     segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     mask: ArrayLike | None = None,
+    mask_fn: MaskFn = None,
+    score_fn: ScoreFn = None,
     bias: ArrayLike | None = None,
     alibi_slopes: ArrayLike | None = None,
     softcap: float | None = None,
@@ -58,6 +61,9 @@ def flash_attention(
         kv_lengths: `[...]`.
         segment_ids: `[..., S]`, or a pair for queries and keys. A query sees the keys that have its id.
         mask: Boolean, `[Sq, Sk]` or `[..., Hq, Sq, Sk]`, true where visible. Axes of size 1 broadcast.
+        mask_fn: `mask_fn(b, h, p, j)` tells whether the query at `p` sees key `j`, in example `b` and query head `h`.
+            It is ordinary JAX on scalars, and may index arrays that it closes over. Hidden blocks are skipped.
+        score_fn: `score_fn(s, b, h, p, j)` replaces the score `s`, after all the other changes to it.
         bias: Added to the scores after the softcap. Shaped like a mask.
         alibi_slopes: `[Hq]` or `[..., Hq]`. Subtracts `slope * |p - j|` from the score of key `j`.
         softcap: Replaces each scaled score `s` with `softcap * tanh(s / softcap)`.
@@ -101,7 +107,8 @@ def flash_attention(
     offset = (
         kv_length - q_length if q_offset is None else check.integers("q_offset", q_offset, shapes.batch, scalar=True)
     )
-    if left is not None or right is not None or alibi_slopes is not None:
+    functions = Functions.traced(mask_fn, score_fn, len(shapes.batch))
+    if left is not None or right is not None or alibi_slopes is not None or functions.need_positions:
         if q_offset is None:
             _refuse_ambiguous_offset(q_lengths is not None, kv_lengths is not None, shapes)
         visibility = visibility._replace(
@@ -113,6 +120,7 @@ def flash_attention(
             visibility = visibility._replace(first_lost=first_lost.astype(jnp.int32))
         if alibi_slopes is not None:
             scores = scores._replace(offset=offset)
+    visibility, scores = functions.added_to(visibility, scores, shapes.batch, shapes.q_heads, offset=offset)
     operands = AttentionOperands.of(queries, kv, visibility, scores)
     return attend(operands, options, flag("return_lse", return_lse), implementation, config)
 

@@ -13,6 +13,7 @@ from jaxattn.ops.arguments import Implementation, flag
 from jaxattn.ops.attention import options as check
 from jaxattn.ops.attention.core import AttentionConfig, attend
 from jaxattn.ops.attention.dense import Window
+from jaxattn.ops.attention.functions import Functions, MaskFn, ScoreFn
 
 
 @own_rules()
@@ -26,6 +27,8 @@ def flash_attention_varlen(
     causal: bool = False,
     scale: ArrayLike | None = None,
     window: Window = None,
+    mask_fn: MaskFn = None,
+    score_fn: ScoreFn = None,
     alibi_slopes: ArrayLike | None = None,
     softcap: float | None = None,
     sinks: ArrayLike | None = None,
@@ -39,7 +42,8 @@ def flash_attention_varlen(
     """`flash_attention` on packed arrays `[T, H, D]`.
 
     Sequence `b` has the queries from `cu_seqlens_q[b]` up to `cu_seqlens_q[b + 1]`, and likewise its keys; its last
-    query meets its last key. Tokens past the last entry give zeros, and have no effect.
+    query meets its last key. Tokens past the last entry give zeros, and have no effect. For `mask_fn` and
+    `score_fn`, `b` is the sequence, and `p` and `j` count from its first key.
     """
     if len(shape := q.shape if isinstance(q, Quantized) else jnp.shape(q)) != 3:
         raise ValueError(f"q must have shape [T, Hq, D], got {shape}")
@@ -64,8 +68,9 @@ def flash_attention_varlen(
     first, last = k_bounds[begins], k_bounds[ends] - 1
     positions = rows + k_bounds[ends] - q_bounds[ends]
     left, right = check.band(causal, window, ())
+    functions = Functions.traced(mask_fn, score_fn, 0)
     # With no positions to go by, a query needs all its sequence's keys.
-    placed = left is not None or right is not None or alibi_slopes is not None
+    placed = left is not None or right is not None or alibi_slopes is not None or functions.need_positions
     lost = (begins < ends) & ((positions if placed else last) >= shapes.kv_size)
     visibility = Visibility(
         q_length=jnp.minimum(q_bounds[-1], shapes.q_size),
@@ -75,5 +80,8 @@ def flash_attention_varlen(
         last_key=last if right is None else jnp.minimum(last, positions + right),
     )
     scores = scores._replace(positions=None if alibi_slopes is None else positions)
+    visibility, scores = functions.added_to(
+        visibility, scores, (), shapes.q_heads, sequences=begins, positions=positions - first, first_keys=first
+    )
     operands = AttentionOperands.of(queries, kv, visibility, scores)
     return attend(operands, options, flag("return_lse", return_lse), implementation, config)

@@ -64,7 +64,8 @@ def as_tile(span: Span, share: Share, params: Params) -> Tile:
 def at_edge(start: tl.tensor, run: Run, params: Params, tiling: tl.constexpr) -> tl.tensor:
     """Whether some query of the tile may not see all of this block."""
     edge = True
-    if params.visibility.mask is None and params.visibility.q_segments is None and params.visibility.first_key is None:
+    MASKED: tl.constexpr = params.visibility.mask is not None or params.visibility.mask_fn is not None
+    if not MASKED and params.visibility.q_segments is None and params.visibility.first_key is None:
         stop = tl.minimum(run.query + run.upper + 1, run.stop_key)
         edge = (start < run.q_stop - 1 + run.lower) | (start + tiling.step > stop)
     return edge

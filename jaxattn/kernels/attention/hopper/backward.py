@@ -38,7 +38,7 @@ from jaxattn.kernels.attention.hopper.matrices import (
 from jaxattn.kernels.attention.portable.rows import head_start, store_rows
 from jaxattn.kernels.attention.portable.statistics import row_block
 from jaxattn.kernels.attention.records import Params, Schedule
-from jaxattn.kernels.attention.scores import dropped
+from jaxattn.kernels.attention.scores import dropped, sloped
 from jaxattn.kernels.attention.softmax import score_gradient
 from jaxattn.kernels.attention.tiles import locate
 from jaxattn.kernels.batch import of_example
@@ -142,7 +142,8 @@ def _accumulate(
                 if half:
                     dv_acc, dk_acc = finish_outer(dv_acc, lefts[0], 0), finish_outer(dk_acc, lefts[1], 0)
                 ds = warpgroup_mma_wait(HALVES - 1 - half, deps=[dp])
-                ds = score_gradient(p * slope, ds, per_query(queues.statistics[0], n, half), params, tile, block, spec)
+                delta = per_query(queues.statistics[0], n, half)
+                ds = score_gradient(sloped(p, slope, params), ds, delta, params, tile, block, spec)
                 ds = ds.to(q[0].dtype)
                 lefts = as_operand(dropped(p, params, tile, block, spec), d_out), as_operand(ds, q)
                 if half + 1 < HALVES:

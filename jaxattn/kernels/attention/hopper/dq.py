@@ -20,7 +20,7 @@ from jaxattn.kernels.attention.hopper.query_major import Inputs, Queues, bias_of
 from jaxattn.kernels.attention.portable.rows import head_start
 from jaxattn.kernels.attention.portable.statistics import Statistics, load_statistics
 from jaxattn.kernels.attention.records import Params, Schedule
-from jaxattn.kernels.attention.scores import hide, scores
+from jaxattn.kernels.attention.scores import hide, scores, sloped
 from jaxattn.kernels.attention.softmax import rebuilt_weights, score_gradient, within_length
 from jaxattn.kernels.attention.tiles import block_start, locate
 from jaxattn.kernels.pipeline import await_full, release, resident, stages
@@ -48,7 +48,7 @@ def _accumulate(
             s, slope = scores(finish(len(queues.v), deps=[qk]), bias, params, tile, block, spec)
             if step < walk.edges:
                 s = hide(s, params, tile, block, tiling)
-            p = rebuilt_weights(s, [x[:, None] for x in shifts], tile, spec) * slope
+            p = sloped(rebuilt_weights(s, [x[:, None] for x in shifts], tile, spec), slope, params)
             await_full(queues.v_ring, n)  # Long since true: its branch keeps ptxas from waiting ahead of the weights.
             dp = finish(0, deps=[dp])
             release(queues.v_ring, n)

@@ -30,7 +30,7 @@ from jaxattn.kernels.attention.hopper.matrices import (
     zeros,
 )
 from jaxattn.kernels.attention.records import Params, Schedule
-from jaxattn.kernels.attention.scores import dropped
+from jaxattn.kernels.attention.scores import dropped, sloped
 from jaxattn.kernels.attention.softmax import score_gradient
 from jaxattn.kernels.attention.tiles import locate
 from jaxattn.kernels.pipeline import (
@@ -70,7 +70,7 @@ def _accumulate(
                 qk = warpgroup_mma_wait(0, deps=[started])
                 p, slope = block_weights(qk, queues, n, edge, params, tile, block, spec, tiling, 0, 0)
                 await_free(ring, n)
-                stage(handed, n).store(p * slope)
+                stage(handed, n).store(sloped(p, slope, params))
                 publish(ring, n)
                 left = as_operand(dropped(p, params, tile, block, spec), outer)
             else:

@@ -8,7 +8,7 @@ from jaxattn.kernels.attention.portable.products import add_product, row_product
 from jaxattn.kernels.attention.portable.rows import head_start, load_rows, store_rows, tensor_start, zero_rows
 from jaxattn.kernels.attention.portable.statistics import Statistics, load_statistics
 from jaxattn.kernels.attention.records import Params, Schedule, Tensor
-from jaxattn.kernels.attention.scores import block_of, dropout_gain, dropped, hide, load_bias, scores
+from jaxattn.kernels.attention.scores import block_of, dropout_gain, dropped, hide, load_bias, scores, sloped
 from jaxattn.kernels.attention.softmax import rebuilt_weights, score_gradient, within_length
 from jaxattn.kernels.attention.tiles import block_start, locate, steps
 
@@ -55,7 +55,7 @@ def _dq(
             s, slope = scores(qk, load_bias(params, tile, block), params, tile, block, spec)
             if at_edge(phase, tiling):
                 s = hide(s, params, tile, block, tiling)
-            p = rebuilt_weights(s, [x[:, None] for x in shifts], tile, spec) * slope
+            p = sloped(rebuilt_weights(s, [x[:, None] for x in shifts], tile, spec), slope, params)
             ds = score_gradient(p, dp, delta[:, None], params, tile, block, spec)
             acc = add_product(acc, ds, keys, spec)
 
@@ -118,7 +118,7 @@ def _dkdv(
             p = rebuilt_weights(s, [x[None, :] for x in shifts], tile, spec)
             kept = dropped(p, params, tile, block, spec)
             dv_acc = add_product(dv_acc, kept, d_outs, spec)
-            ds = score_gradient(p * slope, dp, delta[None, :], params, tile, block, spec)
+            ds = score_gradient(sloped(p, slope, params), dp, delta[None, :], params, tile, block, spec)
             dk_acc = add_product(dk_acc, ds, queries, spec)
 
     if dk is not None:

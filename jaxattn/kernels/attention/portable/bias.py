@@ -17,7 +17,7 @@ def _block_gradient(
 ) -> tl.tensor:  # fmt: skip
     tile = tile_at(params, sequence // spec.q_heads, sequence % spec.q_heads, row, tiling)
     block = block_of(tile.head, row + tl.arange(0, tiling.own), column, tl.arange(0, tiling.step), tiling)
-    return block_gradient(inputs, bias, column, block, tile, params, spec, tiling).d_score
+    return block_gradient(inputs, bias, column, block, tile, params, spec, tiling).d_bias
 
 
 @triton.jit

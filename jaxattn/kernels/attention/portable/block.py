@@ -9,7 +9,7 @@ from jaxattn.kernels.attention.portable.products import row_products
 from jaxattn.kernels.attention.portable.rows import load_rows, tensor_start
 from jaxattn.kernels.attention.portable.statistics import Statistics, load_statistics
 from jaxattn.kernels.attention.records import Params, Tensor
-from jaxattn.kernels.attention.scores import Block, hide, scores
+from jaxattn.kernels.attention.scores import Block, built_in_scores, hide, sloped, user_scores
 from jaxattn.kernels.attention.softmax import rebuilt_weights, score_gradient
 from jaxattn.kernels.attention.tiles import Tile
 
@@ -27,7 +27,11 @@ class Gradient(NamedTuple):
 
     visible: tl.tensor
     p: tl.tensor
+    s: tl.tensor
+    """What `score_fn` is given."""
     d_score: tl.tensor
+    """Of what it gives."""
+    d_bias: tl.tensor
     d_product: tl.tensor
     """Of q·k, less its factor of `scale`."""
 
@@ -63,10 +67,12 @@ def block_gradient(
     rows = tile.start + tl.arange(0, tiling.own)
     shifts, delta = load_statistics(inputs.statistics, tile.example, tile.head, rows, spec)
     qk, dp = row_products(queries, keys, spec), row_products(d_outs, values, spec)
-    s, slope = scores(qk, bias, params, tile, block, spec)
+    given, slope = built_in_scores(qk, bias, params, tile, block, spec)
+    s, user_slope = user_scores(given, params, tile, block)
     s = hide(s, params, tile, block, tiling)
     p = rebuilt_weights(s, [x[:, None] for x in shifts], tile, spec)
     ds, visible = score_gradient(p, dp, delta[:, None], params, tile, block, spec), s != float("-inf")
     if spec.isolated:
         ds = tl.where(visible, ds, 0.0)
-    return Gradient(visible, p, ds, ds * slope)
+    d_bias = sloped(ds, user_slope, params)
+    return Gradient(visible, p, given, ds, d_bias, d_bias * slope)

@@ -22,10 +22,10 @@ from jaxattn.kernels.attention.portable import statistics as statistics_kernel
 from jaxattn.kernels.attention.portable.backward import attention_dkdv, attention_dq
 from jaxattn.kernels.attention.portable.bias import attention_dbias
 from jaxattn.kernels.attention.portable.block import Inputs
+from jaxattn.kernels.attention.portable.closure import attention_dclosure
 from jaxattn.kernels.attention.portable.forward import attention_forward
 from jaxattn.kernels.attention.portable.statistics import Statistics, attention_statistics
 from jaxattn.kernels.attention.records import Tensor, Tiling
-from jaxattn.lowering.attention import visits
 from jaxattn.lowering.attention.layout import Layout
 from jaxattn.lowering.attention.operands import Residuals
 from jaxattn.lowering.runtime.batch import per_example
@@ -94,7 +94,7 @@ def bias_gradient(layout: Layout, d_out: jax.Array, stats: Statistics, shape: tu
     sharers = np.argsort(plane_of, kind="stable").astype(np.int32).reshape(math.prod(planes), -1)
     seen = None
     if problem.uneven:
-        seen = layout.pairwise(visits.classify(operands, loop.own, loop.step)[0])
+        seen = layout.pairwise(layout.classify(Tiling(loop.own, loop.step, key_major=False, never_empty=False))[0])
     blocks, count = len(sharers) * cdiv(rows, loop.own) * cdiv(columns, loop.step), sharers.shape[1]
     splits = bias_splits(blocks, count, layout.arch)
     whole = planes == shape[:-2] and splits == 1
@@ -115,6 +115,46 @@ def bias_gradient(layout: Layout, d_out: jax.Array, stats: Statistics, shape: tu
     )
     summed = tuple(axis for axis, size in enumerate(planes) if size != shape[axis])
     return (d_bias if whole else d_bias.sum((*summed, -3), keepdims=True)).reshape(shape)
+
+
+def closure_gradients(layout: Layout, d_out: jax.Array, stats: Statistics, like: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Of the arrays that `score_fn` closes over, summed to the shapes in `like`. None there gives None."""
+    problem, reads, loop = (
+        layout.problem,
+        layout.operands.scores.score_fn.reads,
+        block_loop(layout.problem, layout.arch),
+    )
+    shapes, rank = [like[number].shape for number in reads.arrays], len(layout.batch)
+    batch, arguments = shapes[0][:rank], _blockwise(layout, loop, d_out, stats)
+    owners = np.broadcast_to(np.arange(math.prod(batch), dtype=np.int32).reshape(batch), layout.batch).ravel()
+    arguments |= {"schedule": layout.schedule(arguments["tiling"]), "owners": owners, "READS": reads}
+    options = compiler_options(layout.arch, loop.warps, 1, 0)
+
+    def run(shapes: list[Any], dtype: Any, units: tuple[jax.Array, ...] = (), largest: bool = False) -> list[jax.Array]:
+        sums, programs = tuple(Output(shape, dtype, zeroed=True) for shape in shapes), arguments["schedule"].total
+        return launch(
+            attention_dclosure, programs, layout.arch, options, units=units, sums=sums, LARGEST=largest, **arguments
+        )
+
+    if problem.deterministic:
+        pairs = problem.examples * problem.q_heads * problem.q_size * problem.kv_size
+        largest = (x.view(jnp.float32) for x in run([batch] * len(shapes), jnp.int32, largest=True))
+        units = tuple(jnp.maximum(x * (pairs / 2**62), jnp.finfo(jnp.float32).tiny) for x in largest)
+        counts = run([(*shape, 2) for shape in shapes], jnp.int32, units)
+        parts = [
+            _from_words(x) * jnp.expand_dims(unit, range(rank, x.ndim - 1))
+            for x, unit in zip(counts, units, strict=True)
+        ]
+    else:
+        parts = run(shapes, jnp.float32)
+    by_array = list(zip(reads.arrays, parts, strict=True))
+    return tuple(x and sum(part for read, part in by_array if read == number) for number, x in enumerate(like))
+
+
+def _from_words(x: jax.Array) -> jax.Array:
+    """From the two int32 halves of each int64, which JAX may not have, to fp32."""
+    low, high = x[..., 0], x[..., 1]
+    return (high + (low < 0)).astype(jnp.float32) * 2.0**32 + low
 
 
 def repair(layout: Layout, out: jax.Array, whole_tiles: bool) -> jax.Array:
