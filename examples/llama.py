@@ -65,6 +65,11 @@ class Block(nnx.Module):
         x, stream = self.mlp_norm(self.attention(x, **options), residual=stream)
         return self.mlp(x), stream
 
+    def extend(self, x: jax.Array, **options: Any) -> jax.Array:
+        """Through the cache. With no backward pass, the norms and additions go into the products' launches."""
+        x = self.attention(x, norm=self.attention_norm, residual=x, decode=True, **options)
+        return self.mlp(x, norm=self.mlp_norm, residual=x)
+
 
 class Llama(nnx.Module):
     def __init__(
@@ -104,18 +109,25 @@ class Llama(nnx.Module):
         weights = self.embed.embedding[...].astype(hidden.dtype)
         return self.layers.cross_entropy(hidden, weights, labels, transpose_w=True)
 
-    def init_cache(self, batch: int, max_length: int, dtype: Any = None) -> None:
+    def merge_projections(self) -> None:
+        """For serving. The MLP needs nothing: one launch reads both its gate and its up matrix."""
         for block in self.blocks:
-            block.attention.init_cache((batch, max_length, self.config.hidden_size), dtype)
+            block.attention.merge_qkv()
+
+    def init_cache(self, batch: int, max_length: int, dtype: Any = None, **options: Any) -> None:
+        """`options` are those of `Attention.init_cache`."""
+        for block in self.blocks:
+            block.attention.init_cache((batch, max_length, self.config.hidden_size), dtype, **options)
 
     def extend(self, tokens: jax.Array, lengths: jax.Array | None = None) -> jax.Array:
         """Caches the first `lengths` of `tokens`, and returns the logits of what comes next: `[batch, vocab]`."""
-        # All layers hold the same lengths. Given one array, XLA works out what follows from them only once.
-        cached = nnx.to_pure_dict(nnx.state(self.blocks[0], nnx.PathContains("lengths")))
-        for block in self.blocks[1:]:
-            nnx.update(block, cached)
-        hidden = self(tokens, lengths=lengths, decode=True)
-        return self.logits(hidden[:, -1] if lengths is None else hidden[jnp.arange(len(tokens)), lengths - 1])
+        x = self.through_cache(self.embed(tokens), lengths)
+        return self.logits(self.norm(x[:, -1] if lengths is None else x[jnp.arange(len(tokens)), lengths - 1]))
+
+    def through_cache(self, x: jax.Array, lengths: jax.Array | None) -> jax.Array:
+        for block in self.blocks:
+            x = block.extend(x, lengths=lengths)
+        return x
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)

@@ -53,6 +53,14 @@ def head_layout(dim: int, start: int, rotary: int, interleaved: bool, group: int
     return HeadLayout(dim, start, rotary, interleaved, group, run, pitch, slots, group_slots, span)
 
 
+def oversize_head(layout: HeadLayout) -> str | None:
+    if layout.dim > MAX_HEAD_DIM:
+        return f"the head dimension is {layout.dim}, and the kernels take up to {MAX_HEAD_DIM}"
+    if not layout.span and layout.dim > MAX_GATHERED_DIM:
+        return f"the head dimension is {layout.dim}, and pairs this irregular allow up to {MAX_GATHERED_DIM}"
+    return None
+
+
 class Tiling(NamedTuple):
     """For q, or for k. A thread block takes `steps` tiles, each of `heads` more heads of the same `tokens` tokens."""
 
@@ -81,13 +89,9 @@ class RopeProblem:
 
     @property
     def oversize(self) -> str | None:
-        if self.layout.dim > MAX_HEAD_DIM:
-            return f"the head dimension is {self.layout.dim}, and the kernels take up to {MAX_HEAD_DIM}"
-        if not self.layout.span and self.layout.dim > MAX_GATHERED_DIM:
-            return f"the head dimension is {self.layout.dim}, and pairs this irregular allow up to {MAX_GATHERED_DIM}"
         if (size := max(self.heads) * self.layout.dim) > MAX_TOKEN_SIZE:
             return f"a token has {size} elements, and the kernels take up to {MAX_TOKEN_SIZE}"
-        return None
+        return oversize_head(self.layout)
 
 
 @dataclass(frozen=True)

@@ -31,8 +31,7 @@ def are_few(tokens: int) -> bool:
 
 
 def xla_if_few(tokens: int, implementation: Implementation) -> Implementation:
-    """For few tokens, launches cost more than the work. XLA merges the products of q, k and v into one, and fuses RoPE
-    with the writes to the cache."""
+    """For few tokens, launches cost more than the work. XLA merges the products of q, k and v, and fuses RoPE."""
     return implementation or ("xla" if are_few(tokens) else None)
 
 

@@ -17,9 +17,11 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxattn.flax import rotary
 from jaxattn.flax.adapters import hidden_from_qwix
 from jaxattn.flax.arguments import are_few, matmul_precision, size, xla_if_few
-from jaxattn.flax.cache import PagedCache
+from jaxattn.flax.cache import PagedCache, Rotary
 from jaxattn.flax.linear import Projection, project
-from jaxattn.ops import arguments
+from jaxattn.flax.merging import merged
+from jaxattn.lowering.append.operands import apart
+from jaxattn.ops import arguments, weights
 from jaxattn.ops.attention import options as check
 from jaxattn.ops.attention.dense import flash_attention
 from jaxattn.ops.rope import DEFAULT_EPS, qk_norm_rope_quant
@@ -49,6 +51,7 @@ class Attention(nnx.Module):
         dropout_rate: Of the weights. Each head and example has a mask of its own.
         cache_shape: `(batch, max_length)`, to make the cache now and not with `init_cache`.
         cache_dtype: The layer's own by default, or an FP8 type.
+        cache_pages: Makes the cache a pool of so many pages, which `cache.reserve` hands to the sequences.
         page_size: Tokens in a page of the cache.
         sinks_metadata: For `sinks`, `[num_heads]`, as `kernel_metadata` is for a kernel.
         cache_metadata: Likewise for the pages, `[P, page_size, num_kv_heads, D]`.
@@ -79,6 +82,7 @@ class Attention(nnx.Module):
         decode: bool = False,
         cache_shape: tuple[int, int] | None = None,
         cache_dtype: DTypeLike | None = None,
+        cache_pages: int | None = None,
         page_size: int = 64,
         use_bias: bool = True,
         dtype: DTypeLike | None = None,
@@ -140,6 +144,7 @@ class Attention(nnx.Module):
             )
             for heads in (num_heads, self.num_kv_heads, self.num_kv_heads)
         )
+        self.qkv: Any = nnx.data(None)
         self.out = projection(
             (num_heads, self.head_dim),
             (self.out_features,),
@@ -155,6 +160,7 @@ class Attention(nnx.Module):
         self.rngs = nnx.data(rngs.dropout.fork() if keep_rngs and dropout_rate else None)
 
         self.cache_dtype, self.page_size = cache_dtype, size("page_size", page_size)
+        self.cache_pages = None if cache_pages is None else size("cache_pages", cache_pages)
         self.cache_metadata = tuple(cache_metadata.items())
         self.cache: PagedCache | None = nnx.data(None)
         if cache_shape is not None:
@@ -162,8 +168,13 @@ class Attention(nnx.Module):
                 raise ValueError(f"cache_shape must be (batch, max_length), got {cache_shape!r}")
             self.init_cache((*cache_shape, in_features))
 
-    def init_cache(self, input_shape: Sequence[int], dtype: DTypeLike | None = None) -> None:
-        """Makes an empty cache for inputs `[batch, max_length, in_features]`. `dtype` overrides `cache_dtype`."""
+    def init_cache(
+        self, input_shape: Sequence[int], dtype: DTypeLike | None = None, *, pages: int | None = None
+    ) -> None:
+        """Makes an empty cache for inputs `[batch, max_length, in_features]`.
+
+        `dtype` and `pages` override `cache_dtype` and `cache_pages`.
+        """
         if len(input_shape) != 3 or input_shape[2] != self.in_features:
             raise ValueError(
                 f"the cache is for inputs [batch, max_length, {self.in_features}], got {tuple(input_shape)}"
@@ -171,7 +182,14 @@ class Attention(nnx.Module):
         sizes = size("the cache's batch", input_shape[0]), size("the cache's max_length", input_shape[1])
         dtype = next(each for each in (dtype, self.cache_dtype, self.dtype, self.param_dtype) if each is not None)
         shape = (*sizes, self.num_kv_heads, self.head_dim)
-        self.cache = PagedCache(shape, dtype, self.page_size, dict(self.cache_metadata))
+        pool = self.cache_pages if pages is None else size("pages", pages)
+        self.cache = PagedCache(shape, dtype, self.page_size, dict(self.cache_metadata), self.window, pool)
+
+    def merge_qkv(self) -> None:
+        """For serving: replaces `query`, `key` and `value` with one projection, `qkv`, which takes one launch."""
+        if self.qkv is None:
+            self.qkv = merged(query=self.query, key=self.key, value=self.value)
+            del self.query, self.key, self.value
 
     def set_view(self, deterministic: bool | None = None, decode: bool | None = None) -> None:
         """For `nnx.view`.
@@ -187,6 +205,8 @@ class Attention(nnx.Module):
         self,
         inputs: ArrayLike,
         *,
+        norm: Any = None,
+        residual: ArrayLike | None = None,
         positions: ArrayLike | None = None,
         segment_ids: ArrayLike | None = None,
         lengths: ArrayLike | None = None,
@@ -199,6 +219,8 @@ class Attention(nnx.Module):
         """`[..., S, in_features]` to `[..., S, out_features]`.
 
         Args:
+            norm: A module that goes first. After `merge_qkv`, an `RMSNorm` runs inside the product.
+            residual: Is added to the result, inside the last product.
             positions: Integers `[..., S]`, for RoPE alone. The default counts on from what the cache holds, or from 0.
             segment_ids: `[..., S]`, for packed documents. They need no `positions`, since RoPE sees only distances.
             lengths: `[...]`: how many of each sequence's S tokens are real. The rest are not seen and not cached.
@@ -216,36 +238,46 @@ class Attention(nnx.Module):
         cache = self._cache_for(x, segment_ids, dropping) if (self.decode if decode is None else decode) else None
         if positions is not None and not self.frequencies:
             raise ValueError("positions have no effect with rope=None")
+        qkv, residual = self._projected(x, norm, qkv_sharding), weights.residual(residual)
+        dropout = {"dropout_rate": self.dropout_rate, "dropout_key": self._dropout_key(rngs)} if dropping else {}
+        out = self._attend(qkv, positions, lengths, cache, segment_ids=segment_ids, **dropout)
+        return project("out", self.out, out, 2, (self.out_features,), out_sharding, residual=residual)
+
+    def _projected(self, x: jax.Array, norm: Any, sharding: Any) -> tuple[jax.Array, ...]:
+        """q, k and v, or one array that holds them."""
+        if self.qkv is not None:
+            outputs = self.num_kv_heads, self.num_heads // self.num_kv_heads + 2, self.head_dim
+            return (project("qkv", self.qkv, x, 1, outputs, sharding, norm=norm),)
+        x = x if norm is None else norm(x)
         heads = {"query": self.num_heads, "key": self.num_kv_heads, "value": self.num_kv_heads}
         copies = (x,) * 3 if are_few(math.prod(x.shape[:-1])) else _told_apart(x)
-        q, k, v = (
-            project(name, getattr(self, name), copy, 1, (heads[name], self.head_dim), qkv_sharding)
+        return tuple(
+            project(name, getattr(self, name), copy, 1, (heads[name], self.head_dim), sharding)
             for name, copy in zip(heads, copies, strict=True)
         )
-        dropout = {"dropout_rate": self.dropout_rate, "dropout_key": self._dropout_key(rngs)} if dropping else {}
-        out, lost = self._attend(q, k, v, positions, lengths, cache, segment_ids=segment_ids, **dropout)
-        y = project("out", self.out, out, 2, (self.out_features,), out_sharding)
-        return y if lost is None else jnp.where(lost[:, None, None], jnp.nan, y)
 
     @hidden_from_qwix
-    def _attend(
-        self, q: Any, k: Any, v: Any, positions: Any, lengths: Any, cache: PagedCache | None, **dense_options: Any
-    ) -> tuple[jax.Array, jax.Array | None]:
-        """The heads' results and, with a cache, which sequences lack some of their keys."""
-        q, k, v = promote_dtype((q, k, v), dtype=self.dtype)  # An adapter may have widened one of them.
-        if positions is None and cache is not None:
-            positions = cache.positions(q.shape[-3])
-        lead_up = self.implementation
-        if self.query_scale is None:  # XLA would take several launches for the norms.
-            lead_up = xla_if_few(math.prod(q.shape[:-2]), lead_up)
-        q, k = self._normalised_and_turned(q, k, positions, lead_up)
+    def _attend(self, qkv: Any, positions: Any, lengths: Any, cache: PagedCache | None, **dense_options: Any) -> Any:
+        qkv = tuple(promote_dtype(qkv, dtype=self.dtype))  # An adapter may have widened one of them.
         options: dict[str, Any] = {"scale": self.scale, "window": self.window, "softcap": self.softcap}
         options |= {"sinks": _value(self.sinks), "implementation": self.implementation}
         with matmul_precision(self.precision):
             if cache is not None:
-                return cache.attend(q, k, v, lengths, lead_up, **options)
+                arguments.float_operands(q=qkv[0])
+                return cache.attend(qkv, lengths, self._rotary(positions, qkv[0].shape[:2]), **options)
+            q, k, v = apart(qkv)
+            q, k = self._normalised_and_turned(q, k, positions)
             options |= {"q_lengths": lengths, "kv_lengths": lengths, "deterministic_grad": self.deterministic_grad}
-            return flash_attention(q, k, v, causal=self.causal, q_offset=0, **options, **dense_options), None
+            return flash_attention(q, k, v, causal=self.causal, q_offset=0, **options, **dense_options)
+
+    def _rotary(self, positions: Any, tokens: tuple[int, ...]) -> Rotary:
+        if positions is not None:
+            positions = jnp.broadcast_to(check.places("positions", rotary.checked(positions, tokens)), tokens)
+        frequencies = jnp.asarray(self.frequencies, jnp.float32) if self.frequencies else None
+        if self.query_scale is None:
+            return Rotary(positions, frequencies, self.rope_interleaved)
+        scales = tuple(_readable(each[...]) for each in (self.query_scale, self.key_scale))
+        return Rotary(positions, frequencies, self.rope_interleaved, scales, float(self.norm_eps))
 
     def _cache_for(self, x: jax.Array, segment_ids: Any, dropping: bool) -> PagedCache:
         if self.cache is None:
@@ -267,11 +299,12 @@ class Attention(nnx.Module):
             raise ValueError("dropout needs rngs in each call, since the layer was made with keep_rngs=False")
         return stream()
 
-    def _normalised_and_turned(
-        self, q: jax.Array, k: jax.Array, positions: Any, implementation: arguments.Implementation
-    ) -> tuple[jax.Array, jax.Array]:
-        if not self.frequencies and self.query_scale is None:
-            return q, k
+    def _normalised_and_turned(self, q: jax.Array, k: jax.Array, positions: Any) -> tuple[jax.Array, jax.Array]:
+        implementation = self.implementation
+        if self.query_scale is None:  # XLA would take several launches for the norms.
+            if not self.frequencies:
+                return q, k
+            implementation = xla_if_few(math.prod(q.shape[:-2]), implementation)
         fused = functools.partial(
             qk_norm_rope_quant,
             norm=self.query_scale is not None,
@@ -291,6 +324,10 @@ def _told_apart(x: jax.Array) -> tuple[jax.Array, ...]:
 
 
 _told_apart.defjvp(lambda x, tangent: (_told_apart(*x), tuple(tangent) * 3))
+
+
+def _readable(x: jax.Array) -> jax.Array:
+    return x if x.dtype in arguments.KERNEL_DTYPES else x.astype(jnp.float32)
 
 
 def _value(parameter: Any) -> jax.Array | None:

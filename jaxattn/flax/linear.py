@@ -13,6 +13,8 @@ from jaxattn.configs.gemm.hopper import HopperGemm
 from jaxattn.configs.gemm.portable import PortableGemm
 from jaxattn.flax.adapters import has_qwix_rule, hidden_from_qwix, is_under_lora
 from jaxattn.flax.arguments import matmul_precision, xla_if_few
+from jaxattn.flax.norm import in_prologue
+from jaxattn.ops import weights as check
 from jaxattn.ops.activations import Activation, activate
 from jaxattn.ops.arguments import Implementation, check_implementation
 from jaxattn.ops.gemm import gemm
@@ -79,30 +81,55 @@ class Projection(nnx.LinearGeneral):
         super().__init__(in_features, out_features, axis=tuple(range(-len(in_features), 0)), **options)
         self.implementation, self.mergeable = implementation, mergeable
 
-    def __call__(self, inputs: ArrayLike, out_sharding: Any = None) -> jax.Array:
+    def __call__(
+        self, inputs: ArrayLike, out_sharding: Any = None, *, norm: Any = None, residual: jax.Array | None = None
+    ) -> jax.Array:
+        """The module `norm` goes first, and `residual` is added last, both in the product's own launch if it can."""
         joined = is_under_lora(self)
         features = (math.prod(self.in_features),) if joined else self.in_features
         x = _checked(inputs, features)
         rows = x.shape[: -len(features)]
         if has_qwix_rule():
-            y = super().__call__(x.reshape(*rows, *self.in_features), out_sharding)
+            x = x if norm is None else norm(x)
+            y = added(super().__call__(x.reshape(*rows, *self.in_features), out_sharding), residual)
         else:
             implementation = xla_if_few(math.prod(rows), self.implementation) if self.mergeable else self.implementation
-            y = _product(self, x, len(features), implementation=implementation)
+            x, normed = in_prologue(norm, x, self)
+            y = _product(self, x, len(features), implementation=implementation, residual=residual, **normed)
         outputs = (math.prod(self.out_features),) if joined else self.out_features
         return _resharded(y.reshape(*rows, *outputs), out_sharding)
 
 
-def project(name: str, module: Any, x: jax.Array, rank: int, outputs: tuple[int, ...], sharding: Any) -> jax.Array:
+def project(
+    name: str,
+    module: Any,
+    x: jax.Array,
+    rank: int,
+    outputs: tuple[int, ...],
+    sharding: Any,
+    *,
+    norm: Any = None,
+    residual: jax.Array | None = None,
+) -> jax.Array:
     """Calls whatever stands in a projection's place, to turn the last `rank` axes of `x` into `outputs`."""
-    rows = x.shape[:-rank]
-    if isinstance(module, nnx.Linear | nnx.LoRA):
+    rows, ours = x.shape[:-rank], type(module) is Projection
+    x = x if norm is None or ours else norm(x)
+    if ours:
+        y = module(x, sharding, norm=norm, residual=residual)
+    elif isinstance(module, nnx.Linear | nnx.LoRA):
         y = module(jax.lax.collapse(x, -rank))
     else:
         y = module(x) if sharding is None else module(x, out_sharding=sharding)
     if y.shape not in ((*rows, *outputs), (*rows, math.prod(outputs))):
         raise ValueError(f"{name} must give shape {(*rows, *outputs)}, with or without its heads joined, got {y.shape}")
-    return _resharded(y.reshape(*rows, *outputs), sharding)
+    return _resharded(added(y.reshape(*rows, *outputs), None if ours else residual), sharding)
+
+
+def added(y: jax.Array, residual: ArrayLike | None) -> jax.Array:
+    """As a product's epilogue adds a residual."""
+    check.check_residual(residual := check.residual(residual), y.shape)
+    dtype = check.result_dtype(y.dtype, residual)
+    return y if residual is None else y.astype(dtype) + residual.astype(dtype)
 
 
 def _checked(inputs: ArrayLike, features: tuple[int, ...]) -> jax.Array:

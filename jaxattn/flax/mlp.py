@@ -12,10 +12,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxattn.flax.adapters import has_qwix_rule, hidden_from_qwix
 from jaxattn.flax.arguments import matmul_precision, size
-from jaxattn.flax.linear import Linear
-from jaxattn.flax.norm import RMSNorm
+from jaxattn.flax.linear import Linear, added
+from jaxattn.flax.norm import RMSNorm, in_prologue
 from jaxattn.ops import arguments
-from jaxattn.ops import weights as check
 from jaxattn.ops.activations import Activation, activate, is_gated
 from jaxattn.ops.mlp.dense import COMPUTE_DTYPES, mlp
 from jaxattn.ops.weights import DEFAULT_EPS
@@ -105,18 +104,25 @@ class MLP(nnx.Module):
             **linear,
         )
 
-    def __call__(self, inputs: ArrayLike, *, residual: ArrayLike | None = None, out_sharding: Any = None) -> jax.Array:
-        """`[..., in_features]` to `[..., out_features]`, plus `residual`. `out_sharding` is for Explicit axes."""
+    def __call__(
+        self, inputs: ArrayLike, *, norm: Any = None, residual: ArrayLike | None = None, out_sharding: Any = None
+    ) -> jax.Array:
+        """`[..., in_features]` to `[..., out_features]`, plus `residual`. `out_sharding` is for Explicit axes.
+
+        `norm` is a module that goes first, for a layer that has none of its own.
+        """
+        if norm is not None and self.norm is not None:
+            raise ValueError("norm cannot be given to a layer that has its own, from use_norm=True")
         x = arguments.array("inputs", inputs, "floating")
         if x.shape[-1:] != (self.in_features,):
             raise ValueError(f"inputs must have shape [..., {self.in_features}], got {x.shape}")
-        x = x if self.norm is None else self.norm(x)
+        norm = self.norm if norm is None else norm
         inner = [self.up] if self.gate is None else [self.gate, self.up]
-        y = (
-            self._fused(x, inner, residual)
-            if self._can_fuse([*inner, self.down])
-            else self._in_turn(x, inner, residual)
-        )
+        if self._can_fuse([*inner, self.down]):
+            x, normed = in_prologue(norm, x, self.up)
+            y = self._fused(x, inner, residual, **normed)
+        else:
+            y = self._in_turn(x if norm is None else norm(x), inner, residual)
         return y if out_sharding is None else jax.reshard(y, out_sharding)
 
     def _can_fuse(self, layers: list[Any]) -> bool:
@@ -127,7 +133,7 @@ class MLP(nnx.Module):
         return all((layer.dtype, layer.precision, layer.implementation) == own for layer in layers)
 
     @hidden_from_qwix
-    def _fused(self, x: Any, inner: list[Any], residual: ArrayLike | None) -> jax.Array:
+    def _fused(self, x: Any, inner: list[Any], residual: ArrayLike | None, **normed: Any) -> jax.Array:
         parameters = [
             (layer.kernel[...], None if layer.bias is None else layer.bias[...]) for layer in (*inner, self.down)
         ]
@@ -147,6 +153,7 @@ class MLP(nnx.Module):
                 residual=residual,
                 compute_dtype=self.compute_dtype,
                 implementation=self.implementation,
+                **normed,
             )
 
     def _in_turn(self, x: jax.Array, inner: list[Any], residual: ArrayLike | None) -> jax.Array:
@@ -154,7 +161,4 @@ class MLP(nnx.Module):
             raise ValueError(
                 "compute_dtype needs the layer's own projections, with no adapter, qwix rule or setting apart"
             )
-        y = self.down(activate(self.activation, *(layer(x) for layer in inner)))
-        check.check_residual(residual := check.residual(residual), y.shape)
-        dtype = check.result_dtype(y.dtype, residual)
-        return y if residual is None else y.astype(dtype) + residual.astype(dtype)
+        return added(self.down(activate(self.activation, *(layer(x) for layer in inner))), residual)

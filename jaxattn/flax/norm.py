@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
@@ -52,16 +53,35 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: ArrayLike, *, residual: ArrayLike | None = None) -> Any:
         """The normed `x [..., num_features]`, or with a `residual`, `(normed, x + residual)`."""
-        x, scale = jnp.asarray(x), None if self.scale is None else self.scale[...]
+        x = jnp.asarray(x)
         if x.shape[-1:] != (self.num_features,):
             raise ValueError(f"x must have shape [..., {self.num_features}], got {x.shape}")
-        common = x.dtype if scale is None or scale.dtype == x.dtype else jnp.float32
         return rms_norm(
             x,
-            1 + scale.astype(jnp.float32) if scale is not None and self.zero_centered else scale,
+            self._weight(),
             eps=self.epsilon,
             residual=residual,
-            out_dtype=common if self.dtype is None else self.dtype,
+            out_dtype=self._result_dtype(x),
             implementation=self.implementation,
             config=self.config,
         )
+
+    def _weight(self) -> jax.Array | None:
+        scale = None if self.scale is None else self.scale[...]
+        return 1 + scale.astype(jnp.float32) if scale is not None and self.zero_centered else scale
+
+    def _result_dtype(self, x: jax.Array) -> DTypeLike:
+        common = x.dtype if self.scale is None or self.scale.dtype == x.dtype else jnp.float32
+        return common if self.dtype is None else self.dtype
+
+
+def in_prologue(norm: Any, x: jax.Array, layer: Any) -> tuple[jax.Array, dict[str, Any]]:
+    """The input of `layer`'s product, and the keywords with which it applies `norm`. If it cannot, `norm` runs now."""
+    if norm is None:
+        return x, {}
+    ours = type(norm) is RMSNorm and norm.scale is not None and norm.config is None
+    if ours and norm.implementation == layer.implementation and norm._result_dtype(x) == x.dtype:
+        kept = layer.dtype is not None and layer.dtype == x.dtype
+        if kept or (layer.dtype is None and layer.kernel.dtype == x.dtype):
+            return x, {"norm_weight": norm._weight(), "eps": norm.epsilon}
+    return norm(x), {}

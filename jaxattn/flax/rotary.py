@@ -26,13 +26,18 @@ def frequencies(rope: Any, rope_dim: int | None, head_dim: int) -> tuple[float, 
     return tuple((given ** (-np.arange(0, turned, 2) / turned)).tolist())
 
 
+def checked(positions: Any, tokens: tuple[int, ...]) -> jax.Array:
+    positions = array("positions", positions, "integer")
+    if positions.shape not in (tokens, tokens[-1:]):
+        raise ValueError(f"positions must have shape {tokens} or {tokens[-1:]}, got {positions.shape}")
+    return positions
+
+
 def turn(
     op: Callable[..., Any], q: jax.Array, k: jax.Array, positions: Any, frequencies: tuple[float, ...]
 ) -> tuple[jax.Array, jax.Array]:
     """Calls `op(q, k, cos, sin)`. The tables have a row for each token, so no position is too large for them."""
-    positions = jnp.arange(q.shape[-3]) if positions is None else array("positions", positions, "integer")
-    if positions.shape not in (q.shape[:-2], q.shape[-3:-2]):
-        raise ValueError(f"positions must have shape {q.shape[:-2]} or {q.shape[-3:-2]}, got {positions.shape}")
+    positions = jnp.arange(q.shape[-3]) if positions is None else checked(positions, q.shape[:-2])
     if positions.ndim > 1:
         positions += jnp.zeros_like(q.sum((-2, -1)), positions.dtype)  # `vmap` needs them sharded alike.
         for _ in positions.shape[:-1]:

@@ -116,7 +116,7 @@ def _forward(
     tile = _locate(program, length, HEAD, TILING)
     xs = _load_steps(source.x, tile, HEAD, TILING)
     if source.weight is not None:
-        weight = _load_weight(source.weight, tile, HEAD, TILING)
+        weight = load_weight(source.weight, tile, HEAD, TILING)
     cos, sin, turns = _load_angles(angles, tile, HEAD, TILING, INVERSE)
     for step in tl.static_range(TILING.steps):
         x = xs[step].to(tl.float32)
@@ -124,7 +124,7 @@ def _forward(
             x *= norm.inverse_rms(norm.sum_of_squares(x), eps, HEAD.dim)
         if source.weight is not None:
             x *= weight
-        x = _rotate(x, cos, sin, turns, HEAD)
+        x = rotate(x, cos, sin, turns, HEAD)
         rows, live = _rows(out.y, tile.example, tile, step, HEAD.dim, TILING)
         if out.scales is None:
             tl.store(rows + tile.channel, x, live & tile.real)
@@ -150,12 +150,12 @@ def _backward(
     if source.x is not None:
         xs = _load_steps(source.x, tile, HEAD, TILING)
     if source.weight is not None:
-        weight = _load_weight(source.weight, tile, HEAD, TILING)
+        weight = load_weight(source.weight, tile, HEAD, TILING)
     cos, sin, turns = _load_angles(angles, tile, HEAD, TILING, True)
     weight_grad = tl.zeros_like(cos)
     for step in tl.static_range(TILING.steps):
         rows, live = _rows(out.x, tile.example, tile, step, HEAD.dim, TILING)
-        grad = _rotate(cotangents[step].to(tl.float32), cos, sin, turns, HEAD)
+        grad = rotate(cotangents[step].to(tl.float32), cos, sin, turns, HEAD)
         if source.x is not None:
             x = xs[step].to(tl.float32)
         if eps is not None:
@@ -178,28 +178,28 @@ def _scale(x: tl.tensor, scales: tl.tensor, live: tl.tensor, HEAD: tl.constexpr,
     """Stores each group's scale, and divides by it."""
     GROUPS: tl.constexpr = HEAD.slots // HEAD.group_slots
     groups = tl.reshape(x, (x.shape[0], x.shape[1], GROUPS, HEAD.group_slots))
-    first, real = _channels(tl.arange(0, GROUPS)[None, None, :] * HEAD.group_slots, HEAD)
+    first, real = channels(tl.arange(0, GROUPS)[None, None, :] * HEAD.group_slots, HEAD)
     inverse = casts.store_scale(scales + first // HEAD.group, tl.max(casts.magnitude(groups), 3), live & real, FORMAT)
     return tl.reshape(groups * inverse[:, :, :, None], x.shape)
 
 
 @triton.jit
-def _rotate(x: tl.tensor, cos: tl.tensor, sin: tl.tensor, turns: tl.tensor, HEAD: tl.constexpr) -> tl.tensor:
+def rotate(x: tl.tensor, cos: tl.tensor, sin: tl.tensor, turns: tl.tensor, HEAD: tl.constexpr) -> tl.tensor:
     if HEAD.span > 0:  # a ^ (a ^ b) is b, and compiles to a move between registers or to one shuffle.
         pairs = tl.reshape(x, (x.shape[0], x.shape[1], HEAD.slots // (2 * HEAD.span), 2, HEAD.span))
         bits = pairs.to(tl.int32, bitcast=True)
         partner = tl.reshape(bits ^ tl.xor_sum(bits, 3, keep_dims=True), x.shape).to(tl.float32, bitcast=True)
     else:
-        channel, _ = _channels(tl.arange(0, HEAD.slots)[None, None, :], HEAD)
+        channel, _ = channels(tl.arange(0, HEAD.slots)[None, None, :], HEAD)
         DISTANCE: tl.constexpr = 1 if HEAD.interleaved else HEAD.rotary // 2
-        other = tl.minimum(tl.maximum(channel + tl.where(_leads(channel, HEAD), DISTANCE, -DISTANCE), 0), HEAD.dim - 1)
+        other = tl.minimum(tl.maximum(channel + tl.where(leads(channel, HEAD), DISTANCE, -DISTANCE), 0), HEAD.dim - 1)
         partner = tl.gather(x, tl.broadcast_to(other // HEAD.run * HEAD.pitch + other % HEAD.run, x.shape), 2)
     # A select, since a sine of zero would still let in a neighbour's NaN.
     return tl.where(turns, x * cos + partner * sin, x)
 
 
 @triton.jit
-def _leads(channel: tl.tensor, HEAD: tl.constexpr) -> tl.tensor:
+def leads(channel: tl.tensor, HEAD: tl.constexpr) -> tl.tensor:
     """Whether a channel that turns is the first of its pair."""
     if HEAD.interleaved:
         return (channel & 1) == HEAD.start % 2
@@ -220,13 +220,13 @@ def _load_angles(
         position = tl.load(positions + token, token < tile.length, -1)
     turns = (position >= 0) & tile.real & (tile.channel >= HEAD.start) & (tile.channel < HEAD.start + HEAD.rotary)
     known = turns & (position < angles.rows)
-    cos = _load_table(angles.cos, angles.rows, position, known, tile, HEAD, TILING)
-    sin = _load_table(angles.sin, angles.rows, position, known, tile, HEAD, TILING)
-    return cos, tl.where(_leads(tile.channel, HEAD) != INVERSE, -sin, sin), turns
+    cos = load_table(angles.cos, angles.rows, position, known, tile, HEAD, TILING)
+    sin = load_table(angles.sin, angles.rows, position, known, tile, HEAD, TILING)
+    return cos, tl.where(leads(tile.channel, HEAD) != INVERSE, -sin, sin), turns
 
 
 @triton.jit
-def _load_table(
+def load_table(
     table: Batched,
     rows: tl.tensor,
     position: tl.tensor,
@@ -254,12 +254,12 @@ def _locate(program: tl.tensor, length: tl.tensor, HEAD: tl.constexpr, TILING: t
     ACROSS: tl.constexpr = (TILING.all_heads + HEADS - 1) // HEADS
     down = tl.cdiv(length, TILING.tokens)
     example, token = program // ACROSS // down, program // ACROSS % down * TILING.tokens
-    channel, real = _channels(tl.arange(0, HEAD.slots)[None, None, :], HEAD)
+    channel, real = channels(tl.arange(0, HEAD.slots)[None, None, :], HEAD)
     return Tile(example.to(tl.int64), length, token, program % ACROSS * HEADS, channel, real)
 
 
 @triton.jit
-def _channels(slot: tl.tensor, HEAD: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def channels(slot: tl.tensor, HEAD: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     if HEAD.run == HEAD.pitch:
         return slot, slot < HEAD.dim
     else:
@@ -291,7 +291,7 @@ def _load_steps(x: Batched, tile: Tile, HEAD: tl.constexpr, TILING: tl.constexpr
 
 
 @triton.jit
-def _load_weight(weight: Batched, tile: Tile, HEAD: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
+def load_weight(weight: Batched, tile: Tile, HEAD: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
     start = weight.data + example_offset(weight, tile.example) * HEAD.dim
     return tl.load(start + _in_full(tile.channel, HEAD, TILING), tile.real, 0.0).to(tl.float32)
 

@@ -200,15 +200,15 @@ def test_linen_decodes_through_the_bridge():
     assert_as_expected(got, twin, {"rope_dim": 6})
 
 
-@pytest.mark.parametrize(
-    ("tokens", "qk_norm", "kernels"), [(1, False, 0), (1, True, 3), (40, False, 3)], ids=["few", "normalised", "many"]
-)
-def test_rope_and_writes_of_a_few_tokens_are_left_to_xla(tokens, qk_norm, kernels):
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_one_launch_normalises_turns_and_writes(tokens):
     def step(x):
-        return Attention(2, 64, qk_norm=qk_norm, cache_shape=(2, 64), rngs=nnx.Rngs(0))(x, decode=True)
+        layer = Attention(2, 64, qk_norm=True, cache_shape=(2, 64), rngs=nnx.Rngs(0))
+        layer.merge_qkv()
+        return layer(x, decode=True)
 
-    records = jaxattn.explain(step, jnp.ones((2, tokens, 64)), arch="sm90")
-    assert sum(record.kernel in ("rope_forward", "write_rows") for record in records) == kernels
+    ops = [record.op for record in jaxattn.explain(step, jnp.ones((2, tokens, 64)), arch="sm90")]
+    assert [op for op in ops if op != "paged_attention"] == ["gemm", "rope_append", "gemm"]
 
 
 def test_every_op_reaches_a_kernel():

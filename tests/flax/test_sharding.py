@@ -63,16 +63,19 @@ def test_training_needs_only_sums(mesh, unsharded_gradients):
         assert_accurate("gradient", *leaves, dtype=jnp.float16)
 
 
-def test_the_cache_is_split_by_heads(mesh):
-    options = {"dtype": jnp.float16, "page_size": 4, **EVERYTHING}
+@pytest.mark.parametrize("ring", [False, True], ids=["whole", "merged, in a ring"])
+def test_the_cache_is_split_by_heads(mesh, ring):
+    options = {"dtype": jnp.float16, "page_size": 3 if ring else 4, **EVERYTHING}
     layer = make(**options)
     with jax.set_mesh(mesh):
-        twin = sharded_twin(layer, cache_shape=(2, 12), **options)
+        twin = sharded_twin(layer, cache_shape=(2, 24 if ring else 12), **options)
+        if ring:
+            twin.merge_qkv()
         program = jax.jit(lambda layer, x: (layer(x, decode=True), layer)).lower(twin, X[:, :6]).compile()
         first, twin = program(twin, X[:, :6])
         second, twin = program(twin, X[:, 6:])
     assert set(collectives(program)) == {"all-reduce"}
-    assert twin.cache.keys.values[...].addressable_shards[0].data.shape == (6, 4, 1, 16)
+    assert twin.cache.keys.values[...].addressable_shards[0].data.shape == (6, options["page_size"], 1, 16)
     assert_as_expected(np.concatenate([first, second], 1), layer, EVERYTHING)
 
 

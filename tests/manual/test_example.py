@@ -62,7 +62,8 @@ def compiled_by_block(monkeypatch):
             state = body(state)
         return state
 
-    monkeypatch.setattr(Block, "__call__", nnx.jit(Block.__call__, static_argnames="decode"))
+    monkeypatch.setattr(Block, "__call__", nnx.jit(Block.__call__))
+    monkeypatch.setattr(Block, "extend", nnx.jit(Block.extend))
     monkeypatch.setattr(Llama, "logits", jax.jit(Llama.logits))
     monkeypatch.setattr(jax.lax, "while_loop", while_loop)
     monkeypatch.setattr(generate, "generate", generate.generate.__wrapped__)

@@ -1,0 +1,1 @@
+"""The `rope_append` primitive."""
