@@ -119,6 +119,10 @@ class Llama(nnx.Module):
         for block in self.blocks:
             block.attention.init_cache((batch, max_length, self.config.hidden_size), dtype, **options)
 
+    def reserve(self, counts: Any) -> jax.Array:
+        """Takes pages for `counts` more tokens a sequence. Returns which sequences have the room."""
+        return jnp.stack([block.attention.cache.reserve(counts) for block in self.blocks]).all(0)
+
     def extend(self, tokens: jax.Array, lengths: jax.Array | None = None) -> jax.Array:
         """Caches the first `lengths` of `tokens`, and returns the logits of what comes next: `[batch, vocab]`."""
         x = self.through_cache(self.embed(tokens), lengths)

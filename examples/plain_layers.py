@@ -46,7 +46,8 @@ class PlainAttention(nnx.Module):
             nnx.LinearGeneral(width, (count, self.head_dim), **options) for count in (heads, num_kv_heads, num_kv_heads)
         )
         self.out = nnx.LinearGeneral((heads, self.head_dim), width, axis=(-2, -1), **options)
-        self.kv_heads, self.dtype, self.qkv = num_kv_heads, options["dtype"], nnx.data(None)
+        self.kv_heads, self.dtype = num_kv_heads, options["dtype"]
+        self.qkv: Any = nnx.data(None)
 
     def merge_qkv(self) -> None:
         self.qkv = nnx.Param(jnp.concatenate([each.kernel[...] for each in (self.query, self.key, self.value)], 1))
@@ -97,7 +98,7 @@ class PlainMLP(nnx.Module):
             raise ValueError("the plain model has no FP8")
         self.gate, self.up = (nnx.Linear(width, inner, use_bias=False, **options) for _ in range(2))
         self.down = nnx.Linear(inner, width, use_bias=False, **options)
-        self.gate_and_up = nnx.data(None)
+        self.gate_and_up: Any = nnx.data(None)
 
     def merge_gate(self) -> None:
         self.gate_and_up = nnx.Param(jnp.concatenate([self.gate.kernel[...], self.up.kernel[...]], 1))

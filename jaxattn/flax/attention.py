@@ -276,7 +276,7 @@ class Attention(nnx.Module):
         frequencies = jnp.asarray(self.frequencies, jnp.float32) if self.frequencies else None
         if self.query_scale is None:
             return Rotary(positions, frequencies, self.rope_interleaved)
-        scales = tuple(_readable(each[...]) for each in (self.query_scale, self.key_scale))
+        scales = tuple(_readable(_value(each)) for each in (self.query_scale, self.key_scale))
         return Rotary(positions, frequencies, self.rope_interleaved, scales, float(self.norm_eps))
 
     def _cache_for(self, x: jax.Array, segment_ids: Any, dropping: bool) -> PagedCache:
@@ -326,7 +326,7 @@ def _told_apart(x: jax.Array) -> tuple[jax.Array, ...]:
 _told_apart.defjvp(lambda x, tangent: (_told_apart(*x), tuple(tangent) * 3))
 
 
-def _readable(x: jax.Array) -> jax.Array:
+def _readable(x: Any) -> jax.Array:
     return x if x.dtype in arguments.KERNEL_DTYPES else x.astype(jnp.float32)
 
 

@@ -23,21 +23,24 @@ def append(
     arch: Architecture,
 ) -> list[jax.Array]:
     operands = jax.tree.map(lambda x: jnp.broadcast_to(x, (*batch, *x.shape[len(batch) :])), operands)
-    held, like, (q, k, v, *_) = operands.held, query_like(operands), (*operands.qkv, None, None)
+    held, like = operands.held, query_like(operands)
+    q, k, v = operands.qkv if len(operands.qkv) == 3 else (operands.qkv[0], None, None)
     count, page_size = held.keys.rows.shape[-4:-2]
     tiling = config.tiling(problem)._replace(output=formats.of(held.keys.rows.dtype))
     each = cdiv(problem.length, tiling.tokens) * cdiv(problem.kv_heads, tiling.heads)
     # In a loop, XLA would copy new lengths over the old ones, with a launch of its own.
     extent, in_place = Extent(held.lengths, held.oldest), each == 1
     shared = operands.frequencies, *(operands.weights or (None, None))
+    frequencies, q_weight, k_weight = (None if x is None else Batched(x, 1, None) for x in shared)
+    sequences, width = operands.table.shape[-2:]
     q, *written = launch(
         rope_append,
         problem.sequences * each,
         arch,
         {"num_warps": config.warps},
         x=Tokens(q, k, v, operands.positions, operands.counts, problem.length),
-        rotary=Rotary(*(None if x is None else Batched(x, 1, None) for x in shared), options.eps),
-        table=Table(operands.table, *operands.table.shape[-2:], count, options.room, options.left, options.ring),
+        rotary=Rotary(frequencies, q_weight, k_weight, options.eps),
+        table=Table(operands.table, sequences, width, count, options.room, options.left, options.ring),
         keys=Pages(*jax.tree.map(Updated, held.keys)),
         value_pages=Pages(*jax.tree.map(Updated, held.values)),
         extent=jax.tree.map(Updated, extent) if in_place else extent,

@@ -51,7 +51,7 @@ class RopeAppend(Workload):
 
     def inputs(self) -> dict[str, Input]:
         tokens, heads, dim = (self.sequences, self.new_tokens), self.kv_heads, self.head_dim
-        shapes = {"q": (heads * self.group,), "k": (heads,), "v": (heads,)}
+        shapes: dict[str, tuple[int, ...]] = {"q": (heads * self.group,), "k": (heads,), "v": (heads,)}
         shapes = {"qkv": (heads, self.group + 2)} if self.merged else shapes
 
         def table() -> np.ndarray:
