@@ -3,6 +3,7 @@
 from jaxattn.configs.attention.decode import DecodeAttention
 from jaxattn.configs.attention.hopper import HopperAttention, HopperAttentionGrad
 from jaxattn.configs.attention.latent import HopperLatentAttention
+from jaxattn.configs.attention.paged import HopperPagedAttention
 from jaxattn.configs.attention.portable import PortableAttention, PortableAttentionGrad
 from jaxattn.configs.gemm.hopper import HopperGemm
 from jaxattn.configs.gemm.portable import PortableGemm
@@ -41,6 +42,7 @@ __all__ = [
     "HopperAttentionGrad",
     "HopperGemm",
     "HopperLatentAttention",
+    "HopperPagedAttention",
     "LossConfig",
     "NormConfig",
     "PortableAttention",

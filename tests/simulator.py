@@ -124,7 +124,7 @@ def warp_specialize(roles, warps, registers):
         raise program.errors[0]
 
 
-def inline_asm(text, constraints="", arguments=(), result_type=None):
+def inline_asm(text, constraints="", arguments=(), result_type=None, is_pure=False):
     text = getattr(text, "value", text)
     if not isinstance(text, str):  # The lazy softmax's vote.
         sums, peak = map(numbers, arguments)

@@ -167,7 +167,7 @@ class Op(ABC):
             return Choice(None, "an operand is empty")
         problem, no_gpu = self.problem(operands, call), interpreted or arch.platform == "cpu"
         portable_only = interpreted or call.implementation == "portable"
-        if call.config is None:
+        if call.config is None and not getattr(call.options, "invariant", False):  # Tables choose by the batch's size.
             for choice in call.target.tables.choices(self.name, self.registry, problem, arch):
                 if choice.config is None:
                     usable = not call.kernels_only

@@ -46,6 +46,13 @@ def needs_true_fp32(dtype: Any) -> bool:
     return bool(dtype == jnp.float32 and jax.default_matmul_precision.value not in _REDUCED_PRECISIONS)
 
 
+def invariant_implementation(invariant: bool, implementation: Implementation) -> Implementation:
+    """Only the kernels can promise `batch_invariant`, since XLA orders its sums by shape."""
+    if invariant and implementation == "xla":
+        raise ValueError('batch_invariant=True needs the kernels, got implementation="xla"')
+    return "triton" if invariant and implementation is None else implementation
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
         raise TypeError(f"{name} must be a static True or False, got {value!r}")

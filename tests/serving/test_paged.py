@@ -29,8 +29,8 @@ def test_plain_jax(name):
     [
         ("decode", "sm90", None),
         ("speculative", "gfx942", DecodeAttention(16, 16, 4, 1, shares=3, chiplets=2)),
-        ("mixed", "sm90", DecodeAttention(32, 32, 4, 1, shares=7)),
-        ("fp8", "sm90", DecodeAttention(16, 32, 4, 2, shares=2)),
+        ("mixed", "sm90", DecodeAttention(32, 32, 4, 1, shares=7, fused_merge=True)),
+        ("fp8", "sm90", DecodeAttention(16, 32, 4, 2, splits=2)),
         ("fp8-whole-cache", "gfx942", None),
         ("latent", "gfx942", DecodeAttention(16, 16, 4, 1, shares=2)),
         ("latent-fp8", "sm80", None),

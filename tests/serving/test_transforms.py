@@ -71,7 +71,7 @@ CALLS = {"paged_attention": PAGED, "sparse_attention": SPARSE, "write_pages": WR
         (
             "paged_attention",
             {"config": jaxattn.PortableAttention()},
-            "config must be one of HopperLatentAttention, Decode",
+            "config must be one of HopperLatentAttention, HopperPaged",
         ),
         ("paged_attention", {"k_pages": fp8(5, 8, 2, 16, block=(4,)), "implementation": "triton"}, "at least 16"),
         ("sparse_attention", {"kv": zeros(9, 8)}, r"kv must have shape \[N, 16\].*\(3, 4, 16\).*\(9, 8\)"),

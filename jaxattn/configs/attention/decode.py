@@ -1,11 +1,12 @@
 """The config and the rule of the decode kernel."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxattn.configs.architectures import KIB, Architecture
 from jaxattn.configs.attention.decode_problem import DecodeProblem
-from jaxattn.configs.attention.problem import AttentionProblem
+from jaxattn.configs.attention.problem import MAX_LENGTH, AttentionProblem
 from jaxattn.configs.selection import Choice, Config, over_shared_memory
 from jaxattn.configs.tiles import amd_switches, cdiv, over_registers, power_of_two, warp_counts
 
@@ -13,10 +14,19 @@ BLOCKS = (16, 32, 64, 128)
 FEW_QUERIES = 16
 MANY_KEYS = 256
 MAX_SHARES = 2**14
+MAX_SPLITS = 256
 MAX_STEPS = 2**30
 LEAST_SHARE = 2
 """Steps. A shorter share would cost more to merge than it saves."""
+INVARIANT_SHARE = 256
+"""The least keys of a batch-invariant share. It must suit a large batch too."""
 
+_SPECULATIVE = 4
+"""The queries of a sequence that count as few."""
+_FUSED_MERGE = 20 * 1024
+"""The most numbers that one program merges sooner than a second kernel would."""
+_SHORT_CACHE = 2048
+"""Keys. Up to here, what a program takes to find its share outweighs uneven work."""
 _STAGE_BYTES = 40 * KIB
 """The most that one block of keys and values should take."""
 
@@ -35,6 +45,10 @@ class DecodeAttention(Config):
     waves_per_eu: int = 0
     chiplets: int = 1
     buffer_loads: bool = False
+    splits: int = 0
+    """In place of `shares`: each tile's key blocks are cut into at most so many, whatever the other tiles hold."""
+    fused_merge: bool = False
+    """The last program to finish a tile merges its parts. Otherwise a second kernel does."""
 
     def broken_limit(self, problem: DecodeProblem | AttentionProblem, arch: Architecture) -> str | None:
         problem = DecodeProblem.of(problem)
@@ -43,6 +57,8 @@ class DecodeAttention(Config):
             problem.too_large()
             or self.outside(block_rows=BLOCKS, block_k=BLOCKS, warps=warps, stages=range(1, 7))
             or self.outside(shares=range(1, MAX_SHARES + 1), **amd_switches(arch))
+            or self.outside(splits=range(int(problem.invariant), MAX_SPLITS + 1))
+            or ("it takes shares or splits, not both" if self.splits and self.shares > 1 else None)
             or too_many_steps(problem, self.block_rows, self.block_k)
             or over_registers(self.block_rows * power_of_two(problem.value_dim), self.warps, arch)
             or over_shared_memory(self.shared_memory(problem, arch), arch)
@@ -85,18 +101,46 @@ def rule(problem: DecodeProblem | AttentionProblem, arch: Architecture) -> Choic
     problem = DecodeProblem.of(problem)
     if limit := problem.too_large():
         return Choice(None, limit)
+    return choice(_invariant(problem, arch) if problem.invariant else _fastest(problem, arch), problem, arch)
+
+
+def _fastest(problem: DecodeProblem, arch: Architecture) -> DecodeAttention:
     config = _fitted(_preferred(problem, arch), problem, arch)
-    programs = arch.units * _resident(config, problem, arch)
-    return choice(
-        replace(config, shares=share_count(problem, config.block_rows, config.block_k, programs)), problem, arch
-    )
+    programs, tiles = arch.units * _resident(config, problem, arch), problem.tiles(config.block_rows)
+    shares = share_count(problem, config.block_rows, config.block_k, programs)
+    merged = (cdiv(shares, tiles) + 1) * math.prod(problem.packing(config.block_rows)) * problem.value_dim
+    config = replace(config, fused_merge=merged <= _FUSED_MERGE)
+    even = tiles == 1 or not problem.ragged or problem.kv_size <= _SHORT_CACHE
+    if even and shares % tiles == 0 and not problem.packed:
+        return replace(config, splits=min(shares // tiles, MAX_SPLITS))
+    return replace(config, shares=shares)
+
+
+def _invariant(problem: DecodeProblem, arch: Architecture) -> DecodeAttention:
+    """For the sequences with few queries. It follows from the heads and the cache's format alone."""
+    problem = replace(problem.with_runs_of(few(problem)), kv_size=MAX_LENGTH)
+    config = _fitted(_preferred(problem, arch), problem, arch)
+    splits = min(max(arch.units // problem.lanes(config.block_rows), 4), 32)
+    return replace(config, splits=splits, fused_merge=True)
+
+
+def few(problem: DecodeProblem) -> int:
+    """Where two kernels share a batch, the most queries of a sequence that is left to the one for decoding."""
+    return max(min(_SPECULATIVE, 32 // problem.group), 16 // problem.group, 1)
+
+
+def for_prompts(problem: DecodeProblem, arch: Architecture) -> DecodeAttention:
+    """For the other sequences of a batch-invariant call, where no kernel for many queries can take them."""
+    problem = replace(problem.with_runs_of(BLOCKS[-1]), kv_size=MAX_LENGTH)
+    return replace(_fitted(_preferred(problem, arch), problem, arch), splits=1)
 
 
 def choice(config: Any, problem: DecodeProblem, arch: Architecture) -> Choice:
     if limit := config.broken_limit(problem, arch):
         return Choice(None, limit)
     tokens, heads = problem.packing(config.block_rows)
-    load = config.shares * problem.lanes(config.block_rows) / arch.units
+    shares = config.splits * problem.tiles(config.block_rows) or config.shares
+    load = shares * problem.lanes(config.block_rows) / arch.units
     return Choice(config, f"{tokens * heads} rows a tile, {heads} for each token; {load:.3g} programs a unit")
 
 

@@ -1,6 +1,6 @@
 """What selection knows about a call of the decode kernel, which serves paged, sparse and contiguous caches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jaxattn.configs.attention.problem import AttentionProblem
@@ -74,6 +74,10 @@ class DecodeProblem:
     exact: bool = False
     pair_bytes: int = 0
     """Of a bias and a mask, for each query and key."""
+    float16: bool = False
+    """Whether FP8 pages meet float16 queries, whose type cannot hold them once they are scaled."""
+    invariant: bool = False
+    """Whether the config must not depend on the batch."""
 
     @classmethod
     def of(cls, problem: "AttentionProblem | DecodeProblem") -> "DecodeProblem":
@@ -100,6 +104,14 @@ class DecodeProblem:
         return self.q_heads // self.kv_heads
 
     @property
+    def longest_run(self) -> int:
+        """The most queries that one sequence can have."""
+        return self.tokens if self.packed else self.tokens // self.sequences
+
+    def with_runs_of(self, queries: int) -> "DecodeProblem":
+        return replace(self, tokens=self.sequences * queries, packed=False)
+
+    @property
     def value_pieces(self) -> tuple[Piece, ...]:
         return pieces(0, self.value_dim, self.value_group, self.head_dim if self.latent else self.value_dim)
 
@@ -120,7 +132,7 @@ class DecodeProblem:
     def packing(self, block_rows: int) -> tuple[int, int]:
         """The tokens and the query heads that make up a tile's rows."""
         heads = min(self.group, block_rows)
-        return min(block_rows // heads, self.tokens if self.packed else self.tokens // self.sequences), heads
+        return min(block_rows // heads, self.longest_run), heads
 
     def lanes(self, block_rows: int) -> int:
         """The programs that work on one share: one for each KV head, or more if its query heads fill several tiles."""

@@ -15,6 +15,8 @@ class HopperLatentAttention(Config):
 
     portable: ClassVar[bool] = False
     block_rows: ClassVar[int] = 64
+    splits: ClassVar[int] = 0
+    fused_merge: ClassVar[bool] = False
 
     block_k: int = 64
     stages: int = 2
@@ -24,6 +26,8 @@ class HopperLatentAttention(Config):
     def broken_limit(self, problem: DecodeProblem, arch: Architecture) -> str | None:
         if arch.name != "sm90":
             return f"it needs an sm90 GPU, and the target is {arch.name}"
+        if problem.invariant:
+            return "its rounding depends on the whole batch, which batch_invariant=True forbids"
         if not problem.latent or problem.key_group or problem.itemsize != 2:
             return "it takes only a float16 or bfloat16 cache whose keys hold the values"
         if problem.value_dim not in (256, 512) or problem.head_dim - problem.value_dim not in (0, 64):

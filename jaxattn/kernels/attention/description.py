@@ -7,6 +7,9 @@ a `Scalar` may also be a number. Sharding, the ring and the layout for the kerne
 
 from typing import Annotated, Any, NamedTuple, get_args
 
+FAR = 2**30 - 1
+"""Offsets and window sizes are clamped to this, so that no sum of them overflows."""
+
 Scalar = Annotated[Any, ()]
 PerHead = Annotated[Any, ("heads",)]
 PerQuery = Annotated[Any, ("queries",)]

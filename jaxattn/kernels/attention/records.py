@@ -39,6 +39,8 @@ class Tiling(NamedTuple):
     chiplets: int = 1
     paired: bool = False
     reverse: bool = False
+    page_size: int = 0
+    """For the sm90 forward kernel over pages."""
 
 
 class Tensor(NamedTuple):
@@ -75,6 +77,8 @@ class Params(NamedTuple):
     scores: ScoreChanges
     scales: Any
     """`TokenScales`, or None."""
+    pages: Any = None
+    """For the sm90 forward kernel over pages."""
 
 
 class Schedule(NamedTuple):

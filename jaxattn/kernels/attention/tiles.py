@@ -85,6 +85,13 @@ def reach(tile: Tile, tiling: tl.constexpr) -> tuple:
 
 
 @triton.jit
+def banded(begin: tl.tensor, inside_begin: tl.tensor, inside_end: tl.tensor, end: tl.tensor) -> tuple:
+    """The `stop`, `edges` and `blocks` of a walk over a tile's `reach`."""
+    edges, low_edges = end - begin - (inside_end - inside_begin), inside_begin - begin
+    return end - begin, edges, (low_edges, begin, inside_end - low_edges, inside_begin - edges)
+
+
+@triton.jit
 def visits_of(visits: Pairwise, tile: Tile, tiling: tl.constexpr) -> tl.tensor:
     row = pairwise_start(visits, tile.example, tile.head)
     return row + (tile.start // tiling.own).to(tl.int64) * visits.columns
@@ -122,11 +129,7 @@ def locate(place: tl.tuple, params: Params, schedule: Schedule, spec: tl.constex
     tile = tile_at(params, example, head, rank * tiling.own, tiling)
 
     if schedule.visits is None:
-        begin, inside_begin, inside_end, end = reach(tile, tiling)
-        stop = end - begin
-        edges = stop - (inside_end - inside_begin)
-        low_edges = inside_begin - begin
-        blocks = (low_edges, begin, inside_end - low_edges, inside_begin - edges)
+        stop, edges, blocks = banded(*reach(tile, tiling))
     else:
         row = visits_of(schedule.visits, tile, tiling)
         edges, stop = tl.load(row), tl.load(row + 1)

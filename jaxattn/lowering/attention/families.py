@@ -1,10 +1,11 @@
 """The kernel families of each attention primitive, the fastest first."""
 
-from jaxattn.configs.attention import decode, hopper, latent, portable
+from jaxattn.configs.attention import decode, hopper, latent, paged, portable
 from jaxattn.configs.selection import Family, Registry, on_sm90
 
 _DECODE = "jaxattn.lowering.attention.launches.decode"
 _HOPPER = "jaxattn.lowering.attention.launches.hopper"
+_PAGED = "jaxattn.lowering.attention.launches.paged"
 _PORTABLE = "jaxattn.lowering.attention.launches.portable"
 
 FORWARD = Registry(
@@ -23,6 +24,7 @@ BACKWARD = Registry(
 PAGED = Registry(
     [
         Family(latent.HopperLatentAttention, latent.rule, _DECODE, latent.eligible),
+        Family(paged.HopperPagedAttention, paged.rule, _PAGED, paged.eligible),
         Family(decode.DecodeAttention, decode.rule, _DECODE),
     ]
 )

@@ -32,8 +32,9 @@ class PagedKV(NamedTuple):
     """None if the values are the keys' first channels."""
     table: Any
     """`[B, max_pages]`"""
-    first_query: Any = None
-    """`[B]`. A sequence's queries are numbered from here, so that each number is a position among its keys."""
+    kv_lengths: Any = None
+    q_lengths: Any = None
+    """Both `[B]`, of any int32 values. A sequence's last query meets its last key."""
     bounds: Any = None
     """`[B + 1]`, in order, if packed."""
 
@@ -120,6 +121,8 @@ class AttentionOptions:
     exact: bool = False
     """Whether fp32 products must be true fp32."""
     deterministic: bool = False
+    invariant: bool = False
+    """Whether a sequence's result must not depend, even in its rounding, on what shares its batch."""
     lse: bool = True
     """For the forward pass: whether the lse is a result."""
     wanted: tuple[str, ...] = ()

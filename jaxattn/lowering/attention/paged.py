@@ -76,14 +76,16 @@ class _Paged(ServingOp):
             key_group=options.groups[1],
             value_group=options.groups[2],
             packed=kv.bounds is not None,
-            ragged=visibility.kv_length is not None,
+            ragged=kv.kv_lengths is not None,
             exact=options.exact,
+            float16=any(options.groups) and q.dtype == jnp.float16,
+            invariant=options.invariant,
         )
 
     def axes(self, operands: AttentionOperands, call: Call) -> tuple[Any, Any]:
         sequences = "sequences" if operands.kv.bounds is None else None
         q, each = Axes((sequences, None, "heads")), Axes((sequences,))
-        kv = PagedKV._make([PAGES, PAGES, each, each, Axes()])
+        kv = PagedKV._make([PAGES, PAGES, each, each, each, Axes()])
         visibility = map_arrays(lambda *_: each, operands.visibility)
         return AttentionOperands(q, kv, visibility, described_axes(operands.scores)), q
 

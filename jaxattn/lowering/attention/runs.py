@@ -13,6 +13,7 @@ import numpy as np
 from jaxattn.configs.attention.decode_problem import packed_tiles
 from jaxattn.configs.tiles import cdiv
 from jaxattn.kernels.attention.decode.records import Run
+from jaxattn.kernels.attention.description import FAR
 from jaxattn.lowering.attention import visits
 from jaxattn.lowering.attention.operands import AttentionOperands, PagedKV
 
@@ -24,9 +25,9 @@ def namespace(arrays: Any) -> Any:
     return jnp if any(isinstance(x, jax.Array) for x in jax.tree.leaves(arrays)) else np
 
 
-def running_sum(x: Any) -> Any:
+def _running_sum(x: Any) -> Any:
     """Along the last axis."""
-    if isinstance(x, np.ndarray) or x.shape[-1] > _FEW:
+    if x.shape[-1] > _FEW:
         return x.cumsum(-1, dtype=np.int32)
     return jnp.where(jnp.tri(x.shape[-1], dtype=bool), x[..., None, :], 0).sum(-1, dtype=jnp.int32)
 
@@ -59,11 +60,14 @@ def _paged_runs(operands: AttentionOperands) -> Run:
         return default if value is None else value
 
     sequence = (jnp if jax.export.is_symbolic_dim(count) else np).arange(count, dtype=np.int32)
-    query, stop = given(kv.first_query, 0), given(visibility.kv_length, capacity)
     lower, upper = given(visibility.lower, -capacity), given(visibility.upper, capacity)
+    query, asking, stop = 0, q_size, capacity
+    if kv.kv_lengths is not None:  # Positions follow the lengths as given, so one past the table shifts no diagonal.
+        keys = jnp.clip(kv.kv_lengths, 0, FAR)
+        asking = q_size if kv.q_lengths is None else jnp.clip(kv.q_lengths, 0, FAR)
+        query, stop = keys - asking, jnp.minimum(keys, capacity)
     if kv.bounds is None:
-        q_stop = query + given(visibility.q_length, q_size)
-        return Run(sequence, sequence * q_size, q_size, query, q_stop, lower, upper, 0, stop)
+        return Run(sequence, sequence * q_size, q_size, query, query + asking, lower, upper, 0, stop)
 
     def padded(x: Any, ends: tuple[int, int] = (0, 0)) -> Any:
         """The tokens before the first sequence and after the last are two more runs, which see nothing."""
@@ -83,6 +87,15 @@ def _paged_runs(operands: AttentionOperands) -> Run:
     )
 
 
+def divided(runs: Run, most: int, packed: bool) -> tuple[Run, Run]:
+    """For two kernels: the runs of more than `most` queries, and then the others. The first has all the idle rows."""
+    asking = runs.q_stop - runs.query
+    few = (asking > 0) & (jnp.minimum(asking, runs.size) <= most)
+    many = runs._replace(size=jnp.where(few, 0, runs.size)) if packed else runs
+    many = many._replace(q_stop=jnp.where(few, runs.query, runs.q_stop))
+    return many, runs._replace(size=jnp.where(few, jnp.minimum(runs.size, most), 0))
+
+
 def cut(runs: Run, tokens: int, total: int) -> Run:
     """Runs of at most `tokens` queries, with no more keys than they see. Those that are left over have size 0.
 
@@ -97,7 +110,7 @@ def cut(runs: Run, tokens: int, total: int) -> Run:
         skipped = xp.arange(count * each, dtype=np.int32) % each * tokens
     else:
         each = cdiv(whole.size, tokens)
-        ends, tiles = running_sum(each), jnp.arange(packed_tiles(total, count, tokens), dtype=jnp.int32)
+        ends, tiles = _running_sum(each), jnp.arange(packed_tiles(total, count, tokens), dtype=jnp.int32)
         index = jnp.minimum((ends[..., None, :] <= tiles[:, None]).sum(-1, dtype=jnp.int32), count - 1)
         parent = Run(*(jnp.take_along_axis(x, index, -1) for x in whole))
         skipped = (tiles - jnp.take_along_axis(ends - each, index, -1)) * tokens

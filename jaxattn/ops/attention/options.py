@@ -10,15 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn.configs.attention.problem import MAX_LENGTH
-from jaxattn.kernels.attention.description import ScoreChanges
+from jaxattn.kernels.attention.description import FAR, ScoreChanges
 from jaxattn.lowering.attention.operands import AttentionOptions, Cache, DenseKV
 from jaxattn.lowering.primitive import varying_axes
 from jaxattn.lowering.sharding.partition import local_shape
 from jaxattn.ops import caches
 from jaxattn.ops.arguments import KERNEL_DTYPES, array, flag, is_number, needs_true_fp32, static_number
-
-FAR = 2**30 - 1
-"""Offsets and window sizes are clamped to this, so that no sum of them overflows."""
 
 
 @dataclass(frozen=True)

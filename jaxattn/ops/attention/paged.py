@@ -1,5 +1,6 @@
 """Attention over a paged cache, and over chosen rows of a shared one."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxattn.configs.attention.decode import DecodeAttention
 from jaxattn.configs.attention.latent import HopperLatentAttention
+from jaxattn.configs.attention.paged import HopperPagedAttention
 from jaxattn.configs.attention.problem import MAX_LENGTH
 from jaxattn.kernels.attention.description import Visibility
 from jaxattn.lowering.attention import fp8
@@ -17,7 +19,14 @@ from jaxattn.lowering.attention.operands import AttentionOperands, AttentionOpti
 from jaxattn.lowering.primitive import own_rules, vary_together
 from jaxattn.lowering.quantize.operands import Quantized
 from jaxattn.ops import caches
-from jaxattn.ops.arguments import Implementation, check_config, check_implementation, flag, needs_true_fp32
+from jaxattn.ops.arguments import (
+    Implementation,
+    check_config,
+    check_implementation,
+    flag,
+    invariant_implementation,
+    needs_true_fp32,
+)
 from jaxattn.ops.attention import options as check
 from jaxattn.ops.attention.dense import Window
 
@@ -39,8 +48,9 @@ def paged_attention(
     sinks: ArrayLike | None = None,
     alibi_slopes: ArrayLike | None = None,
     return_lse: bool = False,
+    batch_invariant: bool = False,
     implementation: Implementation = None,
-    config: DecodeAttention | HopperLatentAttention | None = None,
+    config: DecodeAttention | HopperLatentAttention | HopperPagedAttention | None = None,
 ) -> Any:
     """Causal attention over a paged cache. Write the new tokens first, and count them in `kv_lengths`.
 
@@ -61,6 +71,7 @@ def paged_attention(
         sinks: `[Hq]`. Adds `exp(sink)` to the softmax's denominator.
         alibi_slopes: `[Hq]`. Subtracts `slope * distance` from each score.
         return_lse: Also returns the log of the softmax's denominator: float32, shaped like `q` without `D`.
+        batch_invariant: A sequence's result is the same, bit for bit, whatever shares its batch.
         implementation: None for the fastest, `"triton"` for a kernel even on CPU, or `"xla"` for plain JAX.
         config: Forces a kernel and its tiling.
 
@@ -87,23 +98,19 @@ def paged_attention(
     if not (right is None or (isinstance(right, int) and right == 0)):
         raise ValueError(f"window must be (left, 0) or (left, None), since paged attention is causal, got {window}")
 
-    # Positions follow the lengths as they are given, so one past the table does not shift the diagonal.
-    lengths, bounds = jnp.maximum(check.integers("kv_lengths", kv_lengths, batch), 0), None
-    visibility = Visibility(kv_length=jnp.minimum(lengths, capacity), lower=None if left is None else -left, upper=0)
+    lengths, counts, bounds = check.places("kv_lengths", kv_lengths, batch), None, None
+    visibility = Visibility(lower=None if left is None else -left, upper=0)
     if packed:
         if q_lengths is not None:
             raise ValueError("q_lengths is for a padded q, so it cannot go with cu_seqlens_q")
         bounds = check.bounds("cu_seqlens_q", cu_seqlens_q, (table.shape[0] + 1,))
         counts, bounds = jnp.diff(bounds), jnp.minimum(bounds, q_size)
-    elif q_lengths is None:
-        counts = jnp.int32(q_size)
-    else:
-        counts = jnp.maximum(check.integers("q_lengths", q_lengths, batch), 0)
-        visibility = visibility._replace(q_length=jnp.minimum(counts, q_size))
+    elif q_lengths is not None:
+        counts = check.places("q_lengths", q_lengths, batch)
 
     keys, key_group = caches.cache("k_pages", k, 2)
     values, value_group = (None, key_group) if v is None else caches.cache("v_pages", v, 2)
-    kv, queries = PagedKV(keys, values, table, lengths - counts, bounds), _plain(queries, dtype)
+    kv, queries = PagedKV(keys, values, table, lengths, counts, bounds), _plain(queries, dtype)
     scores = check.score_changes(
         _shapes(queries), kv, scale=scale, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks
     )
@@ -112,6 +119,8 @@ def paged_attention(
     )
     groups = 0, key_group * (keys.scales is not None), value_group * ((values or keys).scales is not None)
     options = AttentionOptions(dtype.name, _value_dim(value_dim, k, v, scale), groups, needs_true_fp32(dtype))
+    options = replace(options, invariant=flag("batch_invariant", batch_invariant))
+    implementation = invariant_implementation(options.invariant, implementation)
     out, lse = _attend(primitives.paged, operands, options, implementation, config)
     if packed:
         out, lse = out[0], lse[0]

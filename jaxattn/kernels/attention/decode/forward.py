@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from jaxattn.kernels.attention.decode.cache import at_head, load_block, load_pieces, look_up, pages_of, store_pieces
+from jaxattn.kernels.attention.decode.merge import hand_over, take_tickets
 from jaxattn.kernels.attention.decode.plan import (
     SEARCHED,
     as_tile,
@@ -16,14 +17,7 @@ from jaxattn.kernels.attention.decode.plan import (
     unpack,
 )
 from jaxattn.kernels.attention.decode.records import Caches, Plan, Results, Rows, Share, Span
-from jaxattn.kernels.attention.decode.results import (
-    conclude_span,
-    left_open,
-    part_start,
-    scaled,
-    store_span_lse,
-    store_unfinished,
-)
+from jaxattn.kernels.attention.decode.results import conclude_span, part_start, scaled, store_span_lse
 from jaxattn.kernels.attention.portable.products import finite_part
 from jaxattn.kernels.attention.portable.rows import padded
 from jaxattn.kernels.attention.records import Params, Tensor
@@ -38,10 +32,10 @@ def attention_decode(
     q: Tensor, caches: Caches, params: Params, plan: Plan, results: Results, spec: tl.constexpr, tiling: tl.constexpr,
     packing: tl.constexpr,
 ) -> None:  # fmt: skip
-    share = share_of(chiplet_order(tiling.chiplets), tl.arange(0, SEARCHED), plan, spec, packing)
-    parts, unfinished = results.parts, -1
+    share = share_of(chiplet_order(tiling.chiplets), tl.arange(0, SEARCHED), plan, spec, tiling, packing)
+    parts, tickets = results.parts, take_tickets(share, results.parts, packing)
     for index in range(share.first_tile, share.stop_tile):
-        span = span_of(index, share, plan, tiling)
+        span = span_of(index, share, plan, tiling, packing)
         rows = unpack(tl.arange(0, tiling.own), share.lane, span.run, spec, packing)
         starts = query_starts(q, rows, span, params, spec)
         queries = load_pieces(starts, rows.asking, packing.keys, q.data.dtype.element_ty)
@@ -58,8 +52,7 @@ def attention_decode(
             part = part_start(share.number, span.opens, share.lane, packing) + rows.numbers
             store_pieces(out, parts.out + part[:, None] * spec.value_dim, rows.real, packing.values_)
         store_span_lse(lse, rows, span, share, results, params, spec, packing)
-        unfinished = left_open(index, span, unfinished)
-    store_unfinished(unfinished, share, results)
+    hand_over(tickets, share, results, plan, params.q_size, spec, tiling, packing)
 
 
 @triton.jit
@@ -69,7 +62,7 @@ def _walk(
 ) -> tuple:  # fmt: skip
     """The rows' weighted sums of values, their largest scores, and their sums of weights."""
     DTYPE: tl.constexpr = queries[0].dtype
-    tile, run = as_tile(span, share, params), span.run
+    tile, run = as_tile(span.run, span.example, share.kv_head, params), span.run
     pages = pages_of(caches, tile.example, run)
     k = at_head(caches.k, tile.example, share.kv_head, caches.size, spec.kv_heads, packing.keys)
     if caches.v is not None:

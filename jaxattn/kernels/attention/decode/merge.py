@@ -1,46 +1,96 @@
-"""Merges the parts of the tiles that lie in several shares."""
+"""Merges the parts of the tiles that lie in several shares, in the order of those shares.
+
+Where a tile's parts are small, the last program to finish it does that. Otherwise a second kernel spreads the work.
+"""
 
 import triton
 import triton.language as tl
 
-from jaxattn.kernels.attention.decode.plan import place_of, run_of, share_size, unpack
-from jaxattn.kernels.attention.decode.records import Parts, Plan
+from jaxattn.kernels.arrivals import expect, last_to_arrive
+from jaxattn.kernels.attention.decode.plan import example_of, place_of, run_of, span_of, unpack
+from jaxattn.kernels.attention.decode.records import Parts, Plan, Results, Share
 from jaxattn.kernels.attention.decode.results import part_start
 from jaxattn.kernels.attention.portable.rows import padded
 from jaxattn.kernels.attention.softmax import finite, lse_terms, store_lse
 
 
 @triton.jit
+def _merge(
+    tile: tl.tensor, shares: tl.tuple, lane: tl.tensor, first_row: tl.tensor, results: Results, plan: Plan,
+    q_size: tl.tensor, spec: tl.constexpr, packing: tl.constexpr,
+) -> None:  # fmt: skip
+    ROWS: tl.constexpr = packing.merged_rows
+    parts, run, (opener, stop) = results.parts, run_of(tile, plan, packing), shares
+    rows = unpack(first_row + tl.arange(0, ROWS), lane, run, spec, packing)
+    columns = tl.arange(0, padded(spec.value_dim))
+    peak, total = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
+    acc = tl.zeros([ROWS, padded(spec.value_dim)], tl.float32)
+    for first in tl.range(opener, stop, packing.merged_parts, num_stages=1):
+        numbers = first + tl.arange(0, packing.merged_parts)[None, :]
+        part = part_start(numbers, numbers == opener, lane, packing) + rows.numbers[:, None]
+        live = rows.real[:, None] & (numbers < stop)
+        inside = live[:, :, None] & (columns < spec.value_dim)
+        outs = tl.load(parts.out + part[:, :, None] * spec.value_dim + columns, inside, 0.0, cache_modifier=".cg")
+        lses = tl.load(parts.lse[0] + part, live, float("-inf"), cache_modifier=".cg")
+        top = tl.maximum(peak, tl.max(lses, 1))
+        weights, decay = tl.exp(lses - finite(top)[:, None]), tl.exp(peak - finite(top))
+        if spec.lse_terms == 2:
+            weights *= tl.exp(tl.load(parts.lse[1] + part, live, 0.0, cache_modifier=".cg"))
+        peak, total = top, total * decay + tl.sum(weights, 1)
+        acc = acc * decay[:, None] + tl.sum(outs * weights[:, :, None], 1)
+    out, target = results.out, place_of(rows, example_of(tile, plan), run, q_size, spec)
+    acc *= tl.where(total == 0, 0.0, 1 / total)[:, None]
+    inside_out = rows.real[:, None] & (columns < spec.value_dim)
+    tl.store(out + target[:, None] * spec.value_dim + columns, acc.to(out.dtype.element_ty), inside_out)
+    store_lse(results.lse, target, lse_terms(peak, total, total == 0, spec), rows.real)
+
+
+@triton.jit
+def take_tickets(share: Share, parts: Parts, packing: tl.constexpr) -> tuple:
+    """For a share's first and last tile. No other can have parts."""
+    tickets = None
+    if parts is not None and parts.counters is not None:
+        last = share.stop_tile - 1
+        first = tl.minimum(share.first_tile, last)
+        tickets = (
+            expect(parts.counters, first * packing.lanes + share.lane),
+            expect(parts.counters, last * packing.lanes + share.lane),
+        )
+    return tickets
+
+
+@triton.jit
+def hand_over(
+    tickets: tl.tuple, share: Share, results: Results, plan: Plan, q_size: tl.tensor, spec: tl.constexpr,
+    tiling: tl.constexpr, packing: tl.constexpr,
+) -> None:  # fmt: skip
+    """Ends a share: merges the tiles that it is the last to finish, or leaves a note for the second kernel."""
+    last = share.stop_tile - 1
+    if tickets is not None:
+        for tile in range(share.first_tile, share.stop_tile, tl.maximum(last - share.first_tile, 1)):
+            span, ticket = span_of(tile, share, plan, tiling, packing), tickets[0]
+            if tile == last:
+                ticket = tickets[1]
+            if not span.whole:
+                if last_to_arrive(ticket, span.stop_share - span.first_share):
+                    shares, index = (span.first_share, span.stop_share), tl.cast(tile, tl.int32)
+                    for row in range(0, span.run.size * packing.heads, packing.merged_rows):
+                        _merge(index, shares, share.lane, row, results, plan, q_size, spec, packing)
+    elif results.parts is not None:
+        span, note = span_of(last, share, plan, tiling, packing), results.parts.unfinished + 2 * share.number
+        tl.store(note, tl.where((share.first_tile <= last) & span.opens & ~span.whole, last, -1), share.lane == 0)
+        tl.store(note + 1, span.stop_share, share.lane == 0)
+
+
+@triton.jit
 def attention_decode_merge(
     parts: Parts, plan: Plan, q_size: tl.tensor, out: tl.tensor, lse: tl.tuple, spec: tl.constexpr,
-    packing: tl.constexpr, ROWS: tl.constexpr, PARTS: tl.constexpr,
+    packing: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes `ROWS` rows of one lane of the tile that a share left unfinished, `PARTS` parts at a time."""
-    BANDS: tl.constexpr = (packing.tokens * packing.heads + ROWS - 1) // ROWS
+    """A program takes a band of the rows of one lane, of the tile that a share left unfinished."""
+    BANDS: tl.constexpr = (packing.tokens * packing.heads + packing.merged_rows - 1) // packing.merged_rows
     share, lane = tl.program_id(0) // BANDS // packing.lanes, tl.program_id(0) // BANDS % packing.lanes
-    index = tl.load(parts.unfinished + share)
-    size, _total = share_size(plan)
-    if index >= 0:
-        run, stop = run_of(index, plan), tl.cdiv(tl.load(plan.table + index), size)
-        rows = unpack(tl.program_id(0) % BANDS * ROWS + tl.arange(0, ROWS), lane, run, spec, packing)
-        columns = tl.arange(0, padded(spec.value_dim))
-        peak, total = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
-        acc = tl.zeros([ROWS, padded(spec.value_dim)], tl.float32)
-        for first in range(share, stop, PARTS):
-            shares = first + tl.arange(0, PARTS)[None, :]
-            part = part_start(shares, shares == share, lane, packing) + rows.numbers[:, None]
-            live = rows.real[:, None] & (shares < stop)
-            lses = tl.load(parts.lse[0] + part, live, float("-inf"))
-            inside = live[:, :, None] & (columns < spec.value_dim)
-            outs = tl.load(parts.out + part[:, :, None] * spec.value_dim + columns, inside, 0.0)
-            top = tl.maximum(peak, tl.max(lses, 1))
-            weights, decay = tl.exp(lses - finite(top)[:, None]), tl.exp(peak - finite(top))
-            if spec.lse_terms == 2:
-                weights *= tl.exp(tl.load(parts.lse[1] + part, live, 0.0))
-            peak, total = top, total * decay + tl.sum(weights, 1)
-            acc = acc * decay[:, None] + tl.sum(outs * weights[:, :, None], 1)
-        target = place_of(rows, index // plan.tiles_each, run, q_size, spec)
-        acc *= tl.where(total == 0, 0.0, 1 / total)[:, None]
-        inside_out = rows.real[:, None] & (columns < spec.value_dim)
-        tl.store(out + target[:, None] * spec.value_dim + columns, acc.to(out.dtype.element_ty), inside_out)
-        store_lse(lse, target, lse_terms(peak, total, total == 0, spec), rows.real)
+    tile, stop = tl.load(parts.unfinished + 2 * share), tl.load(parts.unfinished + 2 * share + 1)
+    if tile >= 0:
+        row = tl.program_id(0) % BANDS * packing.merged_rows
+        _merge(tile, (share, stop), lane, row, Results(out, lse, parts), plan, q_size, spec, packing)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from jaxattn.kernels.attention.decode.records import Plan, Rows, Run, Share, Span
+from jaxattn.kernels.attention.description import FAR
 from jaxattn.kernels.attention.records import Params, Tensor
 from jaxattn.kernels.attention.scores import Block
 from jaxattn.kernels.attention.tiles import LOG2E, Tile
@@ -11,53 +12,101 @@ from jaxattn.kernels.batch import of_example
 
 SEARCHED = tl.constexpr(512)
 """The tiles that a program looks through at once. A bisection would wait for memory at each turn."""
+_FAR = tl.constexpr(FAR)
 
 
 @triton.jit
-def share_size(plan: Plan) -> tuple:
-    """The steps of one share, and of all."""
-    total = tl.load(plan.table + plan.tiles - 1)
-    return tl.maximum(tl.cdiv(total, plan.shares), plan.least), total
+def run_of(tile: tl.tensor, plan: Plan, packing: tl.constexpr) -> Run:
+    """A tile's queries, and no more keys than they see, as `runs.cut` gives them. `tile` may be a vector."""
+    runs, n, skipped = plan.runs, tile // plan.each, tile % plan.each * packing.tokens
+    sequence, size = of_example(runs.sequence, n, n % plan.count), of_example(runs.size, n, None)
+    token = of_example(runs.token, n, sequence * size)
+    if plan.lengths is None:
+        query, q_stop = of_example(runs.query, n, None), of_example(runs.q_stop, n, None)
+        stop = of_example(runs.stop_key, n, None)
+    else:
+        q_stop = tl.minimum(tl.maximum(of_example(plan.lengths.keys, n, None), 0), _FAR)
+        query = q_stop - tl.minimum(tl.maximum(of_example(plan.lengths.queries, n, size), 0), _FAR)
+        stop = tl.minimum(q_stop, plan.lengths.capacity)
+    lower, upper = of_example(runs.lower, n, None), of_example(runs.upper, n, None)
+
+    size, query = tl.minimum(tl.maximum(size - skipped, 0), packing.tokens), query + skipped
+    q_stop = tl.minimum(q_stop, query + size)
+    first, stop = tl.maximum(of_example(runs.first_key, n, None), query + lower), tl.minimum(stop, q_stop + upper)
+    seen = (query < q_stop) & (first < stop)
+    first, stop = tl.where(seen, first, 0), tl.where(seen, stop, 0)
+    return Run(sequence, token + skipped, size, query, q_stop, lower, upper, first, stop)
 
 
 @triton.jit
-def share_of(program: tl.tensor, searched: tl.tensor, plan: Plan, spec: tl.constexpr, packing: tl.constexpr) -> Share:
+def example_of(tile: tl.tensor, plan: Plan) -> tl.tensor:
+    return tile // plan.each // plan.count
+
+
+@triton.jit
+def _steps(run: Run, tiling: tl.constexpr) -> tl.tensor:
+    """A tile that sees nothing takes one step too, so that some program writes its zeros."""
+    return tl.maximum(tl.cdiv(run.stop_key, tiling.step) - run.first_key // tiling.step, 1)
+
+
+@triton.jit
+def _steps_of_each(tiles: tl.tensor, plan: Plan, tiling: tl.constexpr, packing: tl.constexpr) -> tl.tensor:
+    return tl.where(tiles < plan.tiles, _steps(run_of(tl.minimum(tiles, plan.tiles - 1), plan, packing), tiling), 0)
+
+
+@triton.jit
+def share_of(
+    program: tl.tensor, searched: tl.tensor, plan: Plan, spec: tl.constexpr, tiling: tl.constexpr, packing: tl.constexpr
+) -> Share:
     """`searched` counts up to `SEARCHED`."""
     number, lane = program // packing.lanes, program % packing.lanes
-    size, total = share_size(plan)
-    start, stop = number * size, tl.minimum(number * size + size, total)
-    # Summed inside the loop: after one sum at its end, Triton forgets that later pointers are aligned.
-    before, within = 0, 1
-    for first in range(0, plan.tiles, SEARCHED):
-        tiles = first + searched
-        ends = tl.load(plan.table + tiles, tiles < plan.tiles, 0x7FFFFFFF)
-        before, within = before + tl.sum((ends <= start).to(tl.int32)), within + tl.sum((ends < stop).to(tl.int32))
-    return Share(number, lane, lane // (packing.lanes // spec.kv_heads), start, stop, before, within)
+    if packing.by_tile:
+        tile = number // plan.shares
+        steps = _steps(run_of(tile, plan, packing), tiling)
+        size = tl.maximum(tl.cdiv(steps, plan.shares), plan.least)
+        start = number % plan.shares * size
+        first_tile, stop_tile, stop = tile + (start >= steps).to(tl.int32), tile + 1, tl.minimum(start + size, steps)
+    else:
+        # Summed inside the loops: after one sum at their end, Triton forgets that later pointers are aligned.
+        total = 0
+        for first in range(0, plan.tiles, SEARCHED):
+            total += tl.sum(_steps_of_each(first + searched, plan, tiling, packing))
+        size = tl.maximum(tl.cdiv(total, plan.shares), plan.least)
+        low, high = number * size, tl.minimum(number * size + size, total)
+        first_tile, stop_tile, start, stop, passed = 0, 1, low, high, 0
+        for first in range(0, plan.tiles, SEARCHED):
+            each = _steps_of_each(first + searched, plan, tiling, packing)
+            ends = passed + tl.cumsum(each, 0)
+            before, within = tl.where(ends <= low, each, 0), tl.where(ends < high, each, 0)
+            first_tile, stop_tile = (
+                first_tile + tl.sum(tl.minimum(before, 1)),
+                stop_tile + tl.sum(tl.minimum(within, 1)),
+            )
+            start, stop, passed = start - tl.sum(before), stop - tl.sum(within), passed + tl.sum(each)
+    return Share(number, lane, lane // (packing.lanes // spec.kv_heads), size, first_tile, stop_tile, start, stop)
 
 
 @triton.jit
-def run_of(tile: tl.tensor, plan: Plan) -> Run:
-    x = ()
-    for field in tl.static_range(1, 10):
-        x += (tl.load(plan.table + field * plan.tiles + tile),)
-    return Run(x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7], x[8])
+def span_of(tile: tl.tensor, share: Share, plan: Plan, tiling: tl.constexpr, packing: tl.constexpr) -> Span:
+    tile = tl.cast(tile, tl.int32)
+    run = run_of(tile, plan, packing)
+    steps, block = _steps(run, tiling), run.first_key // tiling.step
+    start, stop = (
+        tl.where(tile == share.first_tile, share.start, 0),
+        tl.where(tile == share.stop_tile - 1, share.stop, steps),
+    )
+    first_share = share.number - tl.cdiv(start, share.size)
+    stop_share = share.number + 1 + tl.cdiv(steps - stop, share.size)
+    whole = stop - start == steps
+    return Span(example_of(tile, plan), run, block + start, block + stop, start == 0, whole, first_share, stop_share)
 
 
 @triton.jit
-def span_of(tile: tl.tensor, share: Share, plan: Plan, tiling: tl.constexpr) -> Span:
-    run, example = run_of(tile, plan), tl.cast(tile, tl.int32) // plan.tiles_each
-    begin, end = tl.load(plan.table + tile - 1, tile > 0, 0), tl.load(plan.table + tile)
-    first, stop = tl.maximum(share.start, begin), tl.minimum(share.stop, end)
-    shift = run.first_key // tiling.step - begin
-    return Span(example, run, first + shift, stop + shift, first == begin, (first == begin) & (stop == end))
-
-
-@triton.jit
-def as_tile(span: Span, share: Share, params: Params) -> Tile:
+def as_tile(run: Run, example: tl.tensor, head: tl.tensor, params: Params) -> Tile:
     """What scores and masks need to know."""
-    run, scale = span.run, of_example(params.scores.scale, span.example, None)
-    gain = of_example(params.scores.softcap, span.example, scale) * LOG2E
-    return Tile(span.example, share.kv_head, run.query, run.q_stop, run.stop_key, run.lower, run.upper, scale, gain)
+    scale = of_example(params.scores.scale, example, None)
+    gain = of_example(params.scores.softcap, example, scale) * LOG2E
+    return Tile(example, head, run.query, run.q_stop, run.stop_key, run.lower, run.upper, scale, gain)
 
 
 @triton.jit

@@ -30,6 +30,11 @@ class Packing(NamedTuple):
     branch: bool
     """Whether to branch round the mask. The branch also hides from Triton that one product feeds the next, so warps
     that have the same rows divide the first one, where otherwise each would compute all of it."""
+    by_tile: bool
+    """Whether each tile is cut into shares by itself, and not end to end with the others."""
+    merged_rows: int
+    merged_parts: int
+    """A merge takes so many rows of so many parts at a time."""
 
 
 class Store(NamedTuple):
@@ -53,17 +58,6 @@ class Caches(NamedTuple):
     width: Any
 
 
-class Plan(NamedTuple):
-    table: Any
-    """`[10, tiles]`: the steps of all tiles up to and including each, and then the fields of its `Run`."""
-    tiles: Any
-    tiles_each: Any
-    """Of one example."""
-    shares: Any
-    least: Any
-    """The fewest steps of a share."""
-
-
 class Run(NamedTuple):
     """Consecutive queries of one sequence, such as a tile's, and the keys that they see."""
 
@@ -81,16 +75,46 @@ class Run(NamedTuple):
     stop_key: Any
 
 
+class Lengths(NamedTuple):
+    """Of paged sequences, as the caller gave them. A sequence's last query meets its last key."""
+
+    queries: Any
+    keys: Any
+    capacity: Any
+
+
+class Plan(NamedTuple):
+    """The kernel works out its schedule from these, so that no launch need go before it."""
+
+    runs: Run
+    """Each field is a number, or an array `[examples * count]`. If `sequence` and `token` are None, they count up."""
+    lengths: Any
+    """`Lengths` in place of the runs' `query`, `q_stop` and `stop_key`; or None."""
+    count: Any
+    """The runs of one example."""
+    each: Any
+    """The tiles of one run."""
+    tiles: Any
+    shares: Any
+    """Of all tiles together, or of each if `Packing.by_tile`."""
+    least: Any
+    """The fewest steps of a share."""
+
+
 class Share(NamedTuple):
-    """A program's work: the steps from `start` to `stop`, which lie in the tiles from `first_tile` to `stop_tile`."""
+    """A program's work: the tiles from `first_tile` to `stop_tile`."""
 
     number: Any
     lane: Any
     kv_head: Any
-    start: Any
-    stop: Any
+    size: Any
+    """The steps of a full share."""
     first_tile: Any
     stop_tile: Any
+    start: Any
+    """The step of its first tile at which it begins."""
+    stop: Any
+    """The step of its last tile at which it ends."""
 
 
 class Span(NamedTuple):
@@ -103,6 +127,9 @@ class Span(NamedTuple):
     opens: Any
     """Whether that includes the tile's first step."""
     whole: Any
+    first_share: Any
+    stop_share: Any
+    """The tile lies in these."""
 
 
 class Rows(NamedTuple):
@@ -127,10 +154,15 @@ class Results(NamedTuple):
 
 
 class Parts(NamedTuple):
-    """A share has two slots: for the tile that it takes over, and for the one that it begins and leaves unfinished."""
+    """A share has a slot for the tile that it takes over, and one for the tile that it begins and leaves unfinished.
+
+    A share of a single tile has one slot.
+    """
 
     out: Any
-    """`[2 * shares, lanes, rows, value_dim]`, float32."""
+    """`[slots, lanes, rows, value_dim]`, float32."""
     lse: Any
+    counters: Any
+    """`[tiles * lanes, 2]`, if the last program to finish a tile merges it. Otherwise None."""
     unfinished: Any
-    """`[shares]`: the tile in the second slot, or -1."""
+    """`[shares, 2]`, if a second kernel merges: the tile that a share left unfinished or -1, and its `stop_share`."""

@@ -33,7 +33,8 @@ def scaled(acc: tl.tensor, factor: tl.tensor) -> tl.tensor:
 @triton.jit
 def part_start(share: tl.tensor, opens: tl.tensor, lane: tl.tensor, packing: tl.constexpr) -> tl.tensor:
     """The first row of a slot in `Parts`."""
-    return ((2 * share + opens).to(tl.int64) * packing.lanes + lane) * (packing.tokens * packing.heads)
+    slot = share if packing.by_tile else 2 * share + opens
+    return (slot.to(tl.int64) * packing.lanes + lane) * (packing.tokens * packing.heads)
 
 
 @triton.jit
@@ -46,15 +47,3 @@ def store_span_lse(
     elif results.parts is not None:
         first = part_start(share.number, span.opens, share.lane, packing)
         store_lse(results.parts.lse, first + rows.numbers, lse, rows.real)
-
-
-@triton.jit
-def left_open(tile: tl.tensor, span: Span, otherwise: tl.tensor) -> tl.tensor:
-    """`tile`, if the span begins it and does not finish it."""
-    return tl.where(span.opens & ~span.whole, tile, otherwise)
-
-
-@triton.jit
-def store_unfinished(tile: tl.tensor, share: Share, results: Results) -> None:
-    if results.parts is not None:
-        tl.store(results.parts.unfinished + share.number, tile, share.lane == 0)

@@ -1,6 +1,6 @@
 """Deals tiles to a persistent program. Its first is the one with its own number.
 
-One warp draws each later tile. It tells the others where every tile lies, which keeps the divisions off their critical
+One role draws each later tile. It tells the others where every tile lies, which keeps the divisions off their critical
 path.
 """
 
@@ -22,9 +22,9 @@ class Feed(NamedTuple):
 
 
 @gluon.jit
-def make_feed(counter: gl.tensor, READER_WARPS: gl.constexpr) -> Feed:
+def make_feed(counter: gl.tensor, READER_WARPS: gl.constexpr, DEALER_WARPS: gl.constexpr = 1) -> Feed:
     places = gl.allocate_shared_memory(gl.int32, [2, 2], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return Feed(counter, make_ring(2, 1, READER_WARPS), places)
+    return Feed(counter, make_ring(2, DEALER_WARPS, READER_WARPS), places)
 
 
 @gluon.jit
@@ -34,9 +34,9 @@ def _layout() -> gl.constexpr:
 
 
 @gluon.jit
-def _uniform(x: gl.tensor) -> gl.tensor:
+def uniform(x: gl.tensor, PURE: gl.constexpr = False) -> gl.tensor:
     """Tells ptxas that a warp's threads agree, so that all that follows from `x` can stay in uniform registers."""
-    return gl.inline_asm("redux.sync.max.s32 $0, $1, -1;", "=r,r", [x], gl.int32)
+    return gl.inline_asm("redux.sync.max.s32 $0, $1, -1;", "=r,r", [x], gl.int32, PURE)
 
 
 @gluon.jit
@@ -46,7 +46,7 @@ def draw(feed: Feed, schedule: Schedule, done: gl.tensor) -> tuple:
     if feed.counter is None:  # There and back again, which evens out tiles that are sorted by weight.
         index = done * programs + gl.where(done & 1 == 0, gl.program_id(0), programs - 1 - gl.program_id(0))
     else:
-        index = programs + _uniform(gl.atomic_add(feed.counter, 1, sem="relaxed"))
+        index = programs + uniform(gl.atomic_add(feed.counter, 1, sem="relaxed"))
     sequence, rank = deal(gl.minimum(index, schedule.total - 1), schedule)
     sequence = gl.where(index < schedule.total, sequence, -1)
     return sequence, rank
@@ -64,6 +64,6 @@ def follow(feed: Feed, done: gl.tensor) -> tuple:
     """What was announced."""
     await_full(feed.ring, done)
     both, which = stage(feed.places, done).load(_layout()), gl.arange(0, 2, _layout())
-    place = _uniform(gl.sum(gl.where(which == 0, both, 0), 0)), _uniform(gl.sum(gl.where(which == 1, both, 0), 0))
+    place = uniform(gl.sum(gl.where(which == 0, both, 0), 0)), uniform(gl.sum(gl.where(which == 1, both, 0), 0))
     release(feed.ring, done)
     return place

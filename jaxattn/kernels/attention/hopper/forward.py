@@ -25,6 +25,7 @@ from jaxattn.kernels.attention.hopper.matrices import (
     store,
     zeros,
 )
+from jaxattn.kernels.attention.hopper.pages import hide_holes, locate_run, write_run
 from jaxattn.kernels.attention.hopper.query_major import Inputs, Queues, bias_of, load, make_queues
 from jaxattn.kernels.attention.portable.rows import head_start
 from jaxattn.kernels.attention.records import Params, Schedule
@@ -72,17 +73,20 @@ def _work(
     dealt: gl.tuple, queues: Queues, done: gl.tensor, params: Params, schedule: Schedule, spec: gl.constexpr,
     tiling: gl.constexpr,
 ) -> Work:  # fmt: skip
-    tile, walk = locate(dealt, params, schedule, spec, tiling)
+    if params.pages is None:
+        tile, walk = locate(dealt, params, schedule, spec, tiling)
+    else:
+        tile, walk = locate_run(dealt, params, tiling)
     scales = [query_scales(row_numbers(tile.start, tiling.step), params, tile, spec) for _ in queues.k_scales]
     return Work(tile, walk, stages(queues.own[0], done), scales)
 
 
 @gluon.jit
 def _masked(
-    s: gl.tensor, k_scales: gl.tuple, edge: gl.tensor, work: Work, params: Params, block: Block, tiling: gl.constexpr
+    s: gl.tensor, k_scales: gl.tuple, step: gl.tensor, work: Work, params: Params, block: Block, tiling: gl.constexpr
 ) -> tuple:
     """The scores, and their gain. Given the keys' FP8 scales, it applies those, and puts the queries' in the gain."""
-    gain = work.tile.gain
+    gain, edge = work.tile.gain, step < work.walk.edges
     if len(k_scales) > 0:
         by_key, gain = k_scales[0][None, :], work.q_scales[0][:, None] * gain
         if edge:  # A scale may be 0 or negative, so a mask must come after it.
@@ -90,7 +94,7 @@ def _masked(
             by_key, gain = gl.full_like(by_key, 1), gl.full_like(gain, 1)
         s *= by_key
     elif edge:
-        s = hide(s, params, work.tile, block, tiling)
+        s = hide_holes(hide(s, params, work.tile, block, tiling), params, work.walk, step, block, tiling)
     return s, gain
 
 
@@ -123,7 +127,7 @@ def _round(
         qk = qk * k_scales[0][None, :] * work.q_scales[0][:, None]
     s, _slope = scores(qk, bias, params, tile, block, spec)
     release(queues.k_ring, n)
-    s, gain = _masked(s, k_scales if LATE else [], step < walk.edges, work, params, block, tiling)
+    s, gain = _masked(s, k_scales if LATE else [], step, work, params, block, tiling)
     if LAZY:
         p, sums, peak, decay, moved = lazy_advance(s, gain, so_far.peak, queues.v, params, tile, block, spec)
     else:
@@ -158,15 +162,18 @@ def _write(
     out, lse = results
     tile, rows = work.tile, row_numbers(work.tile.start, tiling.step)
     total = gl.convert_layout(gl.sum(so_far.sums, 1), rows.type.layout)
-    factor = conclude(so_far.peak, total, rows, lse, params, tile, work.walk.slot, spec)
-    acc = [part * as_rows(factor, part)[:, None] for part in acc]
-    acc = [within_length(part, as_rows(rows, part), tile.own_length, params) for part in acc]
-    head = head_start(out, work.walk.slot, params.q_size, tile.head, spec.q_heads, spec.value_dim)
-    store(acc, head, tile.start, params.q_size, spec.q_heads, spec.value_dim)
+    if params.pages is None:
+        factor = conclude(so_far.peak, total, rows, lse, params, tile, work.walk.slot, spec)
+        acc = [part * as_rows(factor, part)[:, None] for part in acc]
+        acc = [within_length(part, as_rows(rows, part), tile.own_length, params) for part in acc]
+        head = head_start(out, work.walk.slot, params.q_size, tile.head, spec.q_heads, spec.value_dim)
+        store(acc, head, tile.start, params.q_size, spec.q_heads, spec.value_dim)
+    else:
+        write_run(acc, so_far.peak, total, rows, tile, work.walk, results, params, spec, tiling)
 
 
 @gluon.jit
-def _attend(
+def attend(
     queues: Queues, results: gl.tuple, params: Params, schedule: Schedule, spec: gl.constexpr, tiling: gl.constexpr,
     overlap: gl.constexpr,
 ) -> None:  # fmt: skip
@@ -208,7 +215,7 @@ def attention_forward_sm90(
     queues = make_queues(inputs, counter, depths)
     gl.warp_specialize(
         [
-            (_attend, (queues, (out, lse), params, schedule, spec, tiling, overlap)),
+            (attend, (queues, (out, lse), params, schedule, spec, tiling, overlap)),
             (load, (inputs, queues, params, schedule, spec, tiling, True)),
             (load, (inputs, queues, params, schedule, spec, tiling, False)),
         ],

@@ -13,6 +13,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, warpgroup_mma
 
 from jaxattn.kernels.attention.decode.cache import at_head, look_up, pages_of
+from jaxattn.kernels.attention.decode.merge import hand_over
 from jaxattn.kernels.attention.decode.plan import (
     SEARCHED,
     as_tile,
@@ -25,14 +26,7 @@ from jaxattn.kernels.attention.decode.plan import (
     unpack,
 )
 from jaxattn.kernels.attention.decode.records import Caches, Plan, Results, Share, Span
-from jaxattn.kernels.attention.decode.results import (
-    conclude_span,
-    left_open,
-    part_start,
-    scaled,
-    store_span_lse,
-    store_unfinished,
-)
+from jaxattn.kernels.attention.decode.results import conclude_span, part_start, scaled, store_span_lse
 from jaxattn.kernels.attention.hopper.matrices import (
     ROWS,
     as_operand,
@@ -94,7 +88,7 @@ def _load(
     LAYOUT: gl.constexpr = gl.SliceLayout(1, gl.BlockedLayout([1, 8], [4, 8], [WARPGROUP, 1], [1, 0]))
     n, columns = 0, gl.arange(0, tiling.step, LAYOUT)
     for index in range(share.first_tile, share.stop_tile):
-        span = span_of(index, share, plan, tiling)
+        span = span_of(index, share, plan, tiling, packing)
         rows = unpack(gl.arange(0, ROWS, LAYOUT), share.lane, span.run, spec, packing)
         starts = query_starts(q, rows, span, params, spec)
         _gather(starts, rows.asking, queues.q, queues.q_ring, index - share.first_tile)
@@ -142,10 +136,10 @@ def _lead(
     tiling: gl.constexpr, packing: gl.constexpr,
 ) -> None:  # fmt: skip
     columns = gl.arange(0, tiling.step, gl.SliceLayout(0, product_layout(tiling.step)))
-    n, unfinished = 0, -1
+    n = 0
     for index in range(share.first_tile, share.stop_tile):
-        done, span = index - share.first_tile, span_of(index, share, plan, tiling)
-        tile, run = as_tile(span, share, params), span.run
+        done, span = index - share.first_tile, span_of(index, share, plan, tiling, packing)
+        tile, run = as_tile(span.run, span.example, share.kv_head, params), span.run
         rows, pages = (
             unpack(row_numbers(0, tiling.step), share.lane, run, spec, packing),
             pages_of(caches, tile.example, run),
@@ -188,8 +182,7 @@ def _lead(
         publish(queues.relay, n + done)
         _write(acc, factor, 0, span, share, results, params, spec, packing)
         store_span_lse(lse, rows, span, share, results, params, spec, packing)
-        unfinished = left_open(index, span, unfinished)
-    store_unfinished(unfinished, share, results)
+    hand_over(None, share, results, plan, params.q_size, spec, tiling, packing)
 
 
 @gluon.jit
@@ -200,7 +193,7 @@ def _help(
     LAYOUT: gl.constexpr = gl.SliceLayout(1, product_layout(queues.k[1].shape[2]))
     n = 0
     for index in range(share.first_tile, share.stop_tile):
-        done, span = index - share.first_tile, span_of(index, share, plan, tiling)
+        done, span = index - share.first_tile, span_of(index, share, plan, tiling, packing)
         acc = zeros(queues.k[1:2])[0]
         for _ in range(span.first_block, span.stop_block):
             await_full(queues.relay, n + done)  # So the rows have come too.
@@ -244,7 +237,7 @@ def attention_latent_sm90(
         make_ring(1, WARPGROUP, WARPGROUP),
     )
     searched = gl.arange(0, SEARCHED, gl.BlockedLayout([1], [32], [WARPGROUP], [0]))
-    share = share_of(gl.program_id(0), searched, plan, spec, packing)
+    share = share_of(gl.program_id(0), searched, plan, spec, tiling, packing)
     gl.warp_specialize(
         [
             (_lead, (caches, queues, share, results, params, plan, spec, tiling, packing)),

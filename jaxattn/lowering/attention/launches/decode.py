@@ -1,6 +1,7 @@
 """The launches of the decode kernels."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,36 +10,95 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn import formats
-from jaxattn.configs.architectures import Architecture
-from jaxattn.configs.attention.decode import LEAST_SHARE, DecodeAttention
+from jaxattn.configs.attention.decode import INVARIANT_SHARE, LEAST_SHARE, DecodeAttention, few, for_prompts
 from jaxattn.configs.attention.decode_problem import Piece
 from jaxattn.configs.attention.latent import HopperLatentAttention
 from jaxattn.configs.tiles import cdiv, power_of_two
 from jaxattn.kernels.attention.decode.forward import attention_decode
 from jaxattn.kernels.attention.decode.merge import attention_decode_merge
-from jaxattn.kernels.attention.decode.records import CacheLayout, Caches, Packing, Parts, Plan, Results, Run, Store
+from jaxattn.kernels.attention.decode.records import (
+    CacheLayout,
+    Caches,
+    Lengths,
+    Packing,
+    Parts,
+    Plan,
+    Results,
+    Run,
+    Store,
+)
 from jaxattn.kernels.attention.hopper.latent import attention_latent_sm90
 from jaxattn.kernels.attention.records import Tensor, Tiling
 from jaxattn.lowering.attention.layout import Layout
-from jaxattn.lowering.attention.operands import AttentionOperands, Cache, PagedKV
-from jaxattn.lowering.attention.runs import cut, namespace, running_sum, runs_of
-from jaxattn.lowering.runtime.batch import example_table
+from jaxattn.lowering.attention.operands import Cache, PagedKV
+from jaxattn.lowering.attention.runs import cut, divided, namespace, runs_of
+from jaxattn.lowering.runtime.batch import example_table, per_example
 from jaxattn.lowering.runtime.launch import launch
 from jaxattn.lowering.runtime.records import L2_LINE, Output, Updated, compiler_options
 
 type DecodeConfig = DecodeAttention | HopperLatentAttention
 
-_MERGED = 4096
-"""The numbers that a program of the merge holds at once."""
+_MERGED = 32
+"""The numbers that a thread holds at once in the second kernel's merge. In a fused one it holds twice as many."""
 
 
 def forward(layout: Layout, config: DecodeConfig) -> list[jax.Array]:
     """`out [examples, tokens, Hq, Dv]`, and the terms of `lse [examples, tokens, Hq]`, from any KV source."""
-    runs, layout = runs_of(layout.operands), replace(layout, operands=_in_rows(layout.operands))
-    arch, batch, problem, q, kv = layout.arch, layout.batch, layout.problem, layout.operands.q, layout.operands.kv
-    k, v = kv[:2]
+    problem, runs = layout.problem, runs_of(layout.operands)
+    if not problem.invariant or problem.longest_run <= few(problem):
+        return _attend(layout, config, runs, _lengths(layout))
+    many, rest = divided(runs, few(problem), problem.packed)
+    return complete(layout, config, rest, _attend(layout, for_prompts(problem, layout.arch), many))
+
+
+def complete(layout: Layout, config: DecodeConfig, runs: Run, results: Sequence[jax.Array]) -> list[jax.Array]:
+    """Adds the runs of few queries to the `results` of the others."""
+    problem = layout.problem.with_runs_of(few(layout.problem))
+    return _attend(replace(layout, problem=problem), config, runs, earlier=results)
+
+
+def in_rows(layout: Layout) -> Layout:
+    """With the tokens of q and of the cache on one axis each, and without the bounds that runs hold."""
+    operands, visibility = layout.operands, layout.operands.visibility
+    band = {name: None if getattr(visibility, name) is None else 0 for name in ("lower", "upper")}
+    operands = operands._replace(visibility=visibility._replace(q_length=None, kv_length=None, **band))
+    if isinstance(kv := operands.kv, PagedKV):
+        q, k, v = jax.tree.map(lambda x: jax.lax.collapse(x, -4, -2), (operands.q, kv.k, kv.v))
+        operands = operands._replace(q=q, kv=kv._replace(k=k, v=v))
+    return replace(layout, operands=operands)
+
+
+def caches_of(layout: Layout) -> tuple[Caches, CacheLayout, CacheLayout]:
+    """Of a layout `in_rows`."""
+    kv, problem = layout.operands.kv, layout.problem
+
+    def store(cache: Cache | None) -> Any:
+        return cache and Store(*(x if x is None else Tensor(x, example_table(x.shape, layout.batch)) for x in cache))
+
+    def form(cache: Cache, pieces: tuple[Piece, ...]) -> CacheLayout:
+        tokens, heads, groups = (1, 1, 1) if cache.scales is None else cache.scales.shape[-3:]
+        numbers, ptx = formats.of(cache.rows.dtype), layout.arch.platform == "cuda"
+        return CacheLayout(cache.rows.shape[-1], pieces, numbers, tokens > 1, heads, groups, ptx)
+
+    listed = (layout.tensor(kv.table), *kv.table.shape[-2:]) if isinstance(kv, PagedKV) else (None,) * 3
+    caches = Caches(store(kv.k), store(kv.v), kv.k.rows.shape[-3], *listed)
+    return caches, form(kv.k, problem.key_pieces), form(kv.v or kv.k, problem.value_pieces)
+
+
+def result_arrays(layout: Layout) -> tuple[Output, tuple[Output, ...]]:
+    """Of a layout `in_rows`."""
+    rows = math.prod(layout.batch), *layout.operands.q.shape[-3:-1]
+    lse = (Output(rows, jnp.float32),) * layout.operands.lse_terms
+    return Output((*rows, layout.problem.value_dim), layout.options.dtype), lse
+
+
+def _attend(
+    layout: Layout, config: DecodeConfig, runs: Run, lengths: Lengths | None = None, earlier: Sequence[jax.Array] = ()
+) -> list[jax.Array]:
+    arch, problem, plan = layout.arch, layout.problem, _plan(layout, config, runs, lengths)
+    layout = in_rows(layout)
+    caches, *stored = caches_of(layout)
     tokens, heads = problem.packing(config.block_rows)
-    stored = _cache_layout(k, problem.key_pieces, arch), _cache_layout(v or k, problem.value_pieces, arch)
     tiling = Tiling(config.block_rows, config.block_k, key_major=False, never_empty=True)
     if isinstance(config, DecodeAttention):
         kernel, tiling, more = attention_decode, tiling._replace(chiplets=config.chiplets), {}
@@ -49,32 +109,36 @@ def forward(layout: Layout, config: DecodeConfig) -> list[jax.Array]:
         branch = config.block_rows < 16 * config.warps and (arch.platform != "cuda" or config.block_rows >= 64)
     else:
         kernel, options, more, branch = attention_latent_sm90, {"num_warps": 4}, {"STAGES": config.stages}, True
-    packing = Packing(tokens, heads, problem.lanes(config.block_rows), problem.page_size, *stored, branch)
-    plan = _plan(cut(runs, tokens, q.shape[-3]), batch, config)
+    lanes, shares = problem.lanes(config.block_rows), config.splits * plan.tiles or config.shares
+    room = (
+        _MERGED
+        * 32
+        * (2 * options["num_warps"] if config.fused_merge else 4)
+        // max(16, power_of_two(problem.value_dim))
+    )
+    together = min(power_of_two(config.splits or cdiv(shares, plan.tiles) + 1), room)
+    # The shape of a merge decides the order of its sums.
+    band = min(room // together, power_of_two(heads if problem.invariant else tokens * heads))
+    packing = Packing(tokens, heads, lanes, problem.page_size, *stored, branch, config.splits > 0, band, together)
 
-    def store(cache: Cache | None) -> Any:
-        return cache and Store(*(x if x is None else Tensor(x, example_table(x.shape, batch)) for x in cache))
-
-    listed = (layout.tensor(kv.table), *kv.table.shape[-2:]) if isinstance(kv, PagedKV) else (None,) * 3
-    rows, slots = (math.prod(batch), *q.shape[-3:-1]), (2 * config.shares, packing.lanes, tokens * heads)
-    terms = layout.operands.lse_terms
+    out, lse = result_arrays(layout)
+    slots = shares * (1 if config.splits else 2), lanes, tokens * heads
     parts = Parts(
         Output((*slots, problem.value_dim), jnp.float32),
-        (Output(slots, jnp.float32),) * terms,
-        Output((config.shares,), jnp.int32),
+        (Output(slots, jnp.float32),) * len(lse),
+        Output((plan.tiles * lanes, 2), jnp.int32) if config.fused_merge else None,
+        None if config.fused_merge else Output((shares, 2), jnp.int32),
     )
-    results = Results(
-        Output((*rows, problem.value_dim), layout.options.dtype),
-        (Output(rows, jnp.float32),) * terms,
-        parts if _may_split(plan) else None,
-    )
+    results = Results(out, lse, parts if _may_split(plan, runs, tokens, config) else None)
+    if earlier:
+        results = results._replace(out=Updated(earlier[0]), lse=tuple(map(Updated, earlier[1:])))
     arrays = launch(
         kernel,
-        config.shares * packing.lanes,
+        shares * lanes,
         arch,
         options,
-        q=layout.tensor(q),
-        caches=Caches(store(k), store(v), k.rows.shape[-3], *listed),
+        q=layout.tensor(layout.operands.q),
+        caches=caches,
         params=layout.params,
         plan=plan,
         results=results,
@@ -83,58 +147,60 @@ def forward(layout: Layout, config: DecodeConfig) -> list[jax.Array]:
         packing=packing,
         **more,
     )
-    if results.parts is None:
-        return arrays
-    out, lse, parts = jax.tree.unflatten(jax.tree.structure(results), arrays)
-    room = _MERGED // max(16, power_of_two(problem.value_dim))
-    together = min(power_of_two(cdiv(config.shares, plan.tiles) + 1), room)
-    band = min(room // together, power_of_two(tokens * heads))
+    size = 1 + len(lse)
+    final, rest = (arrays[-size:], arrays[:-size]) if earlier else (arrays[:size], arrays[size:])
+    if results.parts is None or config.fused_merge:
+        return final
     return launch(
         attention_decode_merge,
-        config.shares * packing.lanes * cdiv(tokens * heads, band),
+        shares * lanes * cdiv(tokens * heads, band),
         arch,
         {"num_warps": 4},
-        parts=parts,
+        parts=jax.tree.unflatten(jax.tree.structure(parts), rest),
         plan=plan,
-        q_size=q.shape[-3],
-        out=Updated(out),
-        lse=tuple(map(Updated, lse)),
+        q_size=layout.operands.q.shape[-3],
+        out=Updated(final[0]),
+        lse=tuple(map(Updated, final[1:])),
         spec=layout.spec,
         packing=packing,
-        ROWS=band,
-        PARTS=together,
     )
 
 
-def _in_rows(operands: AttentionOperands) -> AttentionOperands:
-    """With the tokens of q and of the cache on one axis each, and without the bounds that the runs now hold."""
-    visibility = operands.visibility
-    band = {name: None if getattr(visibility, name) is None else 0 for name in ("lower", "upper")}
-    operands = operands._replace(visibility=visibility._replace(q_length=None, kv_length=None, **band))
-    if not isinstance(kv := operands.kv, PagedKV):
-        return operands
-    q, k, v = jax.tree.map(lambda x: jax.lax.collapse(x, -4, -2), (operands.q, kv.k, kv.v))
-    return operands._replace(q=q, kv=kv._replace(k=k, v=v))
+def _lengths(layout: Layout) -> Lengths | None:
+    kv, batch = layout.operands.kv, layout.batch
+    if not isinstance(kv, PagedKV) or kv.kv_lengths is None or kv.bounds is not None:
+        return None
+    queries, keys = jax.tree.map(lambda x: per_example(x, batch), (kv.q_lengths, kv.kv_lengths))
+    return Lengths(queries, keys, kv.table.shape[-1] * layout.problem.page_size)
 
 
-def _cache_layout(cache: Cache, pieces: tuple[Piece, ...], arch: Architecture) -> CacheLayout:
-    tokens, heads, groups = (1, 1, 1) if cache.scales is None else cache.scales.shape[-3:]
-    numbers, ptx = formats.of(cache.rows.dtype), arch.platform == "cuda"
-    return CacheLayout(cache.rows.shape[-1], pieces, numbers, tokens > 1, heads, groups, ptx)
+def _plan(layout: Layout, config: DecodeConfig, runs: Run, lengths: Lengths | None) -> Plan:
+    problem, batch = layout.problem, layout.batch
+    tokens, _ = problem.packing(config.block_rows)
+    if problem.packed:
+        runs = cut(runs, tokens, layout.operands.q.shape[-3])
+    count = np.broadcast_shapes(*map(np.shape, runs))[-1]
+    each = 1 if problem.packed else cdiv(problem.longest_run, tokens)
+    if isinstance(runs.size, int):
+        runs = runs._replace(sequence=None, token=None)
+    if lengths:
+        runs = runs._replace(query=None, q_stop=None, stop_key=None)
+
+    def laid_out(x: Any) -> Any:
+        if isinstance(x, jax.Array) or np.size(x) > 1:
+            return jnp.broadcast_to(x, (*batch, count)).ravel()
+        return int(np.ravel(x)[0])
+
+    least = cdiv(INVARIANT_SHARE, config.block_k) if problem.invariant else LEAST_SHARE
+    tiles = math.prod(batch) * count * each
+    return Plan(jax.tree.map(laid_out, runs), lengths, count, each, tiles, config.splits or config.shares, least)
 
 
-def _plan(tiles: Run, batch: tuple[int, ...], config: DecodeConfig) -> Plan:
-    xp, each = namespace(tiles), tiles.size.shape[-1]
-    tiles = Run(*(xp.broadcast_to(x, (*batch, each)).ravel() for x in tiles))
-    # A tile that sees nothing takes one step too, so that some program writes its zeros.
-    steps = xp.maximum(cdiv(tiles.stop_key, config.block_k) - tiles.first_key // config.block_k, 1)
-    table = xp.stack([running_sum(steps), *tiles]).astype(np.int32)
-    return Plan(table, steps.size, each, config.shares, LEAST_SHARE)
-
-
-def _may_split(plan: Plan) -> bool:
-    if plan.shares == 1 or not isinstance(plan.table, np.ndarray):
+def _may_split(plan: Plan, runs: Run, tokens: int, config: DecodeConfig) -> bool:
+    if plan.shares == 1 or config.splits or namespace(runs) is jnp:
         return bool(plan.shares > 1)
-    ends = plan.table[0]
+    tiles = cut(runs, tokens, 0)
+    steps = np.maximum(cdiv(tiles.stop_key, config.block_k) - tiles.first_key // config.block_k, 1)
+    ends = np.resize(steps, plan.tiles).cumsum()
     size = max(cdiv(ends[-1], plan.shares), plan.least)
     return not np.isin(np.arange(size, ends[-1], size), ends).all()

@@ -155,10 +155,10 @@ def _bias(layout: Layout, staged: bool, queries: int, keys: int) -> Tensor:
 
 def _tiled(layout: Layout, x: jax.Array, lengths: jax.Array | None, rows: int, widths: tuple[int, ...]) -> Tensor:
     data, examples = layout.tensor(x)
-    return Tensor(_descriptors(data, rows, widths, ragged=lengths is not None), examples)
+    return Tensor(descriptors(data, rows, widths, ragged=lengths is not None), examples)
 
 
-def _descriptors(x: Any, rows: int, widths: tuple[int, ...], ragged: bool = False) -> tuple[Descriptor, ...]:
+def descriptors(x: Any, rows: int, widths: tuple[int, ...], ragged: bool = False) -> tuple[Descriptor, ...]:
     """Views of `[examples, size, heads, width]`, one for each part of the width. `matrices.copy` reads them."""
     examples, size, heads, width = x.shape
     row = heads * width

@@ -1,0 +1,81 @@
+"""What the forward kernel does differently over pages: where a tile lies, which keys are missing, and its results."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from jaxattn.kernels.attention.decode.cache import on_no_page
+from jaxattn.kernels.attention.decode.plan import as_tile
+from jaxattn.kernels.attention.decode.records import Caches, Run
+from jaxattn.kernels.attention.decode.results import scaled
+from jaxattn.kernels.attention.hopper.feed import uniform
+from jaxattn.kernels.attention.hopper.matrices import as_rows, store
+from jaxattn.kernels.attention.portable.rows import head_start
+from jaxattn.kernels.attention.records import Params
+from jaxattn.kernels.attention.scores import Block
+from jaxattn.kernels.attention.softmax import normalise, store_lse
+from jaxattn.kernels.attention.tiles import Tile, Walk, banded, block_start, reach
+
+
+class Pages(NamedTuple):
+    caches: Caches
+    tiles: gl.tensor
+    """`[tiles, 11]`: the fields of a `Run`, its example, and whether it may see a key that lies on no page."""
+
+
+@gluon.jit
+def listed(params: Params, index: gl.tensor) -> tuple:
+    """A row of `Pages.tiles`. What goes unused is not read."""
+    x = ()
+    for field in gl.static_range(11):
+        x += (uniform(gl.load(params.pages.tiles + index * 11 + field), PURE=True),)
+    return Run(x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7], x[8]), x[9], x[10] != 0
+
+
+@gluon.jit
+def locate_run(place: gl.tuple, params: Params, tiling: gl.constexpr) -> tuple:
+    """As `locate`. The walk's `slot` is the tile's row in `Pages.tiles`."""
+    run, example, holes = listed(params, place[1])
+    tile = as_tile(run, example, gl.maximum(place[0], 0), params)
+    begin, inside_begin, inside_end, end = reach(tile, tiling)
+    stop, edges, blocks = banded(begin, inside_begin, gl.where(holes, inside_begin, inside_end), gl.maximum(end, 1))
+    return tile, Walk(place[1], stop * 0, stop, edges, blocks)
+
+
+@gluon.jit
+def hide_holes(
+    s: gl.tensor, params: Params, walk: Walk, step: gl.tensor, block: Block, tiling: gl.constexpr
+) -> gl.tensor:
+    """A warp looks up 32 keys at once. If each thread looked up all its own, the kernel would spill."""
+    if params.pages is not None:
+        run, example, holes = listed(params, walk.slot)
+        if holes:
+            lanes, start = (
+                gl.arange(0, 32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])),
+                block_start(walk, step, tiling),
+            )
+            for word in range(tiling.step // 32):
+                missing = on_no_page(start + 32 * word + lanes, params.pages.caches, example, run, tiling.page_size)
+                bits = gl.sum(missing.to(gl.int32) << lanes, 0) >> (block.keys & 31)
+                s = gl.where((block.offsets >> 5 == word) & (bits & 1 != 0), float("-inf"), s)
+    return s
+
+
+@gluon.jit
+def write_run(
+    acc: gl.tuple, peak: gl.tensor, total: gl.tensor, rows: gl.tensor, tile: Tile, walk: Walk, results: gl.tuple,
+    params: Params, spec: gl.constexpr, tiling: gl.constexpr,
+) -> None:  # fmt: skip
+    """In the decode kernel's layout. `rows` are positions."""
+    (out, lse), (run, _example, holes) = results, listed(params, walk.slot)
+    lost = rows < tile.start
+    if holes:
+        lost = on_no_page(rows, params.pages.caches, tile.example, run, tiling.page_size)
+    asking = rows < tile.own_length
+    terms, factor = normalise(peak, total, tile.head, tile.head >= 0, asking, lost, tile.example, params, spec)
+    first = (tile.example.to(gl.int64) * params.q_size + run.token) * spec.q_heads + tile.head
+    store_lse([term + first for term in lse], (rows - tile.start) * spec.q_heads, terms, rows - tile.start < run.size)
+    head = head_start(out, tile.example, params.q_size, tile.head, spec.q_heads, spec.value_dim)
+    acc = [scaled(part, as_rows(factor, part)) for part in acc]
+    store(acc, head, run.token, run.token + run.size, spec.q_heads, spec.value_dim)

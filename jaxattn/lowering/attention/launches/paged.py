@@ -1,0 +1,89 @@
+"""The launches of a paged call with prompts, on sm90."""
+
+import math
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxattn.configs.attention.decode import DecodeAttention, few
+from jaxattn.configs.attention.hopper import BLOCK_Q, parts
+from jaxattn.configs.attention.paged import HopperPagedAttention, for_few_queries
+from jaxattn.configs.tiles import cdiv
+from jaxattn.kernels.attention.decode.records import Run
+from jaxattn.kernels.attention.hopper.forward import Overlap
+from jaxattn.kernels.attention.hopper.paged import Loading, attention_paged_sm90
+from jaxattn.kernels.attention.hopper.pages import Pages
+from jaxattn.kernels.attention.hopper.query_major import Depths
+from jaxattn.kernels.attention.records import Schedule, Tensor, Tiling
+from jaxattn.lowering.attention.launches import decode
+from jaxattn.lowering.attention.launches.hopper import descriptors
+from jaxattn.lowering.attention.layout import L2_BYTES, Layout
+from jaxattn.lowering.attention.runs import cut, divided, runs_of
+from jaxattn.lowering.runtime.launch import launch
+from jaxattn.lowering.runtime.records import Output
+
+
+def forward(layout: Layout, config: HopperPagedAttention) -> list[jax.Array]:
+    """As the decode kernels' `forward`."""
+    problem, runs = layout.problem, runs_of(layout.operands)
+    if layout.operands.kv.q_lengths is None and (problem.longest_run > few(problem) or not problem.invariant):
+        return _prompts(layout, config, runs)
+    many, rest = divided(runs, few(problem), problem.packed)
+    short = cast(DecodeAttention, for_few_queries(problem, layout.arch).config)
+    return decode.complete(layout, short, rest, _prompts(layout, config, many))
+
+
+def _prompts(layout: Layout, config: HopperPagedAttention, runs: Run) -> list[jax.Array]:
+    problem, units, tiles = layout.problem, layout.arch.units, _tiles(layout, runs)
+    layout = decode.in_rows(layout)
+    caches, keys, values = decode.caches_of(layout)
+    programs, count = min(len(tiles) * problem.q_heads, units), cast(Any, len(tiles))
+    if problem.packed and math.prod(layout.batch) == 1:  # The tiles that are left over come last.
+        used = (tiles[:, Run._fields.index("size")] > 0).sum(dtype=jnp.int32)
+        count = jnp.maximum(used, cdiv(programs, problem.q_heads))[None]
+    # As in `Layout.schedule`.
+    fitting = L2_BYTES // (problem.kv_size * sum(problem.row_bytes)) * problem.group
+    together = max(fitting, problem.group, cdiv(2 * units, cdiv(problem.longest_run, BLOCK_Q)))
+    q, examples = layout.tensor(layout.operands.q)
+    out, lse = decode.result_arrays(layout)
+    widened = bool(problem.key_group or problem.value_group)
+    return launch(
+        attention_paged_sm90,
+        programs,
+        layout.arch,
+        {"num_warps": 8},
+        q=Tensor(descriptors(q, BLOCK_Q, parts(problem.head_dim), ragged=True), examples),
+        params=layout.params._replace(pages=Pages(caches, tiles)),
+        schedule=Schedule(None, problem.q_heads, count, 1, min(together, problem.q_heads), None, None),
+        out=out,
+        lse=lse,
+        counter=Output((1,), jnp.int32, zeroed=True) if len(tiles) * problem.q_heads > units else None,
+        spec=layout.spec,
+        tiling=Tiling(BLOCK_Q, config.block_k, key_major=False, never_empty=True, page_size=problem.page_size),
+        depths=Depths(config.q_stages, config.kv_stages, config.kv_stages),
+        overlap=Overlap(take_turns=True, lazy_softmax=True),
+        keys=Loading(keys, parts(problem.head_dim)),
+        values=Loading(values, parts(problem.value_dim)),
+        WARPS=4 if widened else 2,
+        REGISTERS=72 if widened else 40,
+    )[: 1 + len(lse)]
+
+
+def _tiles(layout: Layout, runs: Run) -> jax.Array:
+    """`Pages.tiles`"""
+    kv, batch, page_size = layout.operands.kv, layout.batch, layout.problem.page_size
+    (pages, *_), width = kv.k.rows.shape[-4:], kv.table.shape[-1]
+    tiles, whole = cut(runs, BLOCK_Q, layout.operands.q.shape[-3]), runs_of(layout.operands)
+    first, stop = (x[..., 1:-1] if layout.problem.packed else x for x in (whole.query + whole.lower, whole.stop_key))
+    starts = np.arange(width, dtype=np.int32) * page_size
+    seen = (starts + page_size > jnp.asarray(first)[..., None]) & (starts < jnp.asarray(stop)[..., None])
+    holes = (seen & ((kv.table < 0) | (kv.table >= pages))).any(-1)
+    shape = *batch, tiles.size.shape[-1]
+    holes = jnp.take_along_axis(
+        jnp.broadcast_to(holes, (*batch, holes.shape[-1])), jnp.broadcast_to(tiles.sequence, shape), -1
+    )
+    examples = np.arange(math.prod(batch), dtype=np.int32).reshape(*batch, 1)
+    fields = *tiles, examples, holes | (tiles.q_stop > width * page_size)
+    return jnp.stack([jnp.broadcast_to(x, shape).astype(jnp.int32).ravel() for x in fields], -1)
