@@ -26,7 +26,7 @@ def file_name(arch: Architecture) -> str:
 
 
 def problem_fields(problem: Any) -> dict[str, Any]:
-    values = ((field, getattr(problem, field.name)) for field in fields(problem))
+    values = ((field, getattr(problem, field.name)) for field in fields(problem) if field.metadata.get("keyed", True))
     return {field.name: value for field, value in values if field.default is MISSING or value != field.default}
 
 

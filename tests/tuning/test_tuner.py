@@ -16,8 +16,8 @@ from typer.testing import CliRunner
 
 import jaxattn
 from jaxattn.lowering.runtime import target
-from jaxattn.tools.bench import cold
 from jaxattn.tools.bench import gemm as bench
+from jaxattn.tools.bench import sustained
 from jaxattn.tools.bench.listed import Listed
 from jaxattn.tools.cli import app
 from jaxattn.tools.tuning import process
@@ -127,10 +127,10 @@ def test_one_problem_is_shared_among_workers():
 
 def test_the_looped_timer_returns_the_result_and_a_time():
     x = np.arange(8, dtype=np.float32)
-    program = cold.Program(jnp.negative, [x], looped=True)
+    program = sustained.Loop(jnp.negative, [x])
     np.testing.assert_array_equal(program(x), -x)
     start = time.perf_counter()
-    microseconds = program.wall_time([x], 1)
+    microseconds = sustained.race([(program, [x])], 1, 0.01)[0]
     assert 0 < microseconds < (time.perf_counter() - start) * 1e6
 
 

@@ -1,6 +1,6 @@
 """What selection knows about a call of the decode kernel, which serves paged, sparse and contiguous caches."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from jaxattn.configs.attention.problem import AttentionProblem
@@ -74,8 +74,8 @@ class DecodeProblem:
     exact: bool = False
     pair_bytes: int = 0
     """Of a bias and a mask, for each query and key."""
-    float16: bool = False
-    """Whether FP8 pages meet float16 queries, whose type cannot hold them once they are scaled."""
+    float16: bool = field(default=False, metadata={"keyed": False})
+    """Whether FP8 pages meet float16 queries, whose type cannot hold them once they are scaled. Tables ignore it."""
     invariant: bool = False
     """Whether the config must not depend on the batch."""
 

@@ -10,7 +10,7 @@ import typer
 
 from jaxattn.lowering.runtime import target
 from jaxattn.tools import samples
-from jaxattn.tools.bench import cold, listed, report
+from jaxattn.tools.bench import listed, report, sustained
 from jaxattn.tools.bench.listed import Listed
 from jaxattn.tools.bench.timing import copy_bandwidth, on_cuda, untuned
 from jaxattn.tools.workloads.attention import Attention
@@ -66,8 +66,8 @@ def ways(call: Attention) -> dict[str, Attention]:
     return {"ours": call, **paged, **{f"fp8_{name}": replace(way, fp8="kv") for name, way in paged.items()}}
 
 
-def _times(case: Listed) -> tuple[dict[str, float], float]:
-    """The microseconds of each way and each peer, and the wall time of the first. A wrong result is not timed."""
+def _times(case: Listed) -> dict[str, float]:
+    """The microseconds of each way and each peer. A wrong result is not timed."""
     call: Attention = case.call
     x, plain, prefill = call.draw(), call.peer().forward, call.q_len == call.kv_len
     calls: dict[str, Any] = {name: (way.forward, way.sample()) for name, way in ways(call).items()}
@@ -75,20 +75,19 @@ def _times(case: Listed) -> tuple[dict[str, float], float]:
         calls["cudnn"] = call.jax_nn("cudnn"), x
     elif not prefill:
         calls["jnp"] = plain, x
-    programs = {name: (cold.Program(function, [inputs]), [inputs]) for name, (function, inputs) in calls.items()}
+    programs = {name: (sustained.Loop(function, [inputs]), [inputs]) for name, (function, inputs) in calls.items()}
     expected = jax.jit(plain, compiler_options=untuned())(x)
     for name, (program, inputs) in programs.items():
         error = float(samples.difference(program(*inputs), expected))
         limit = samples.LARGEST_FP8_DIFFERENCE if "fp8" in name else samples.LARGEST_DIFFERENCE
         if not error <= limit and (name != "cudnn" or call.q_len == 1):
             raise RuntimeError(f"{case.name}: {name} differs from jnp by {error:.3g} of its norm")
-    ours, inputs = programs["ours"]
-    return dict(zip(programs, cold.race(list(programs.values())), strict=True)), ours.wall_time(inputs, cold.ROUNDS)
+    return dict(zip(programs, sustained.race(list(programs.values())), strict=True))
 
 
 def measure(case: Listed, copy: float) -> report.Row:
     call: Attention = case.call
-    times, wall = _times(case)
+    times = _times(case)
     cache, prefill = call.cache_bytes(), call.q_len == call.kv_len
     bandwidth = None if prefill else call.bytes_moved() / times["ours"] / 1e3
 
@@ -101,7 +100,6 @@ def measure(case: Listed, copy: float) -> report.Row:
         "name": case.name,
         "cache_MB": None if prefill else cache / 1e6,
         "µs": times["ours"],
-        "wall_µs": wall,
         "GB/s": bandwidth,
         "of_copy": bandwidth and bandwidth / copy,
         "TFLOP/s": call.flops() / times["ours"] / 1e6,

@@ -14,8 +14,9 @@ import typer
 
 from jaxattn.lowering.runtime import target
 from jaxattn.tools import samples
-from jaxattn.tools.bench import cold, listed, report, sustained
+from jaxattn.tools.bench import listed, report, sustained
 from jaxattn.tools.bench.listed import Listed
+from jaxattn.tools.bench.sustained import Loop
 from jaxattn.tools.explain import explain
 from jaxattn.tools.workloads.gemm import Gemm
 from jaxattn.tools.workloads.workload import Arrays
@@ -49,33 +50,24 @@ def cases_of(table: str, model: str, m: int, n: int, k: int) -> list[Listed]:
     return [Listed(table, model, call)]
 
 
-class Side(NamedTuple):
-    loop: sustained.Loop
-    single: cold.Program
-
-    @classmethod
-    def of(cls, function: Callable[[Arrays], Any], like: Arrays) -> "Side":
-        return cls(sustained.Loop(function, [like]), cold.Program(function, [like]))
-
-
 @dataclass(frozen=True)
 class Match:
     """A case, compiled."""
 
     case: Listed
     backend: str
-    ours: Side
-    peer: Side
+    ours: Loop
+    peer: Loop
     operands: Callable[[], tuple[Arrays, Arrays]]
     """Ours and the peer's."""
     check: Callable[[Any, Any], str | None]
 
 
 @functools.cache
-def _peer(call: Gemm) -> tuple[Side, Callable[[], Arrays], Any]:
+def _peer(call: Gemm) -> tuple[Loop, Callable[[], Arrays], Any]:
     """What the tables share: jnp's program, the maker of its operands, and the check."""
     like, forward = call.drawn_like(), call.peer().forward
-    return Side.of(forward, like), samples.noise(like), samples.checker(like, jax.eval_shape(forward, like))
+    return Loop(forward, [like]), samples.noise(like), samples.checker(like, jax.eval_shape(forward, like))
 
 
 def prepare(case: Listed) -> Match:
@@ -95,7 +87,7 @@ def prepare(case: Listed) -> Match:
 
     config = explain(ours, like)[0].config
     backend = type(config).__name__ if config else "xla"
-    return Match(case, backend, Side.of(ours, like), peer, operands, check)
+    return Match(case, backend, Loop(ours, [like]), peer, operands, check)
 
 
 def _compiled(cases: Sequence[Listed]) -> Iterator[Match]:
@@ -107,13 +99,11 @@ def _compiled(cases: Sequence[Listed]) -> Iterator[Match]:
 
 def run(match: Match) -> report.Row:
     (table, model, call), (ours, theirs) = match.case, match.operands()
-    if difference := match.check(match.ours.single(ours), match.peer.single(theirs)):
+    if difference := match.check(match.ours(ours), match.peer(theirs)):
         raise RuntimeError(f"{table}, {model}, {call.m}x{call.n}x{call.k}: {difference}")
-    time, peer_time = sustained.race([(match.ours.loop, [ours]), (match.peer.loop, [theirs])])
-    kernels, peer_kernels = cold.race([(match.ours.single, [ours]), (match.peer.single, [theirs])])
+    time, peer_time = sustained.race([(match.ours, [ours]), (match.peer, [theirs])])
     labels = {"table": table, "model": model, "m": call.m, "n": call.n, "k": call.k, "backend": match.backend}
-    times = {"µs": time, "jnp_µs": peer_time, "over_jnp": peer_time / time}
-    return labels | times | {"kernels_µs": kernels, "kernels_over_jnp": peer_kernels / kernels}
+    return labels | {"µs": time, "jnp_µs": peer_time, "over_jnp": peer_time / time}
 
 
 def _show(name: str, rows: Sequence[report.Row]) -> report.Row:
@@ -134,7 +124,6 @@ def _show(name: str, rows: Sequence[report.Row]) -> report.Row:
         "worst": worst["over_jnp"],
         "worst_target": table.worst,
         "worst_at": "{m}x{n}x{k}".format_map(worst),
-        "geomean_of_kernels": statistics.geometric_mean(row["kernels_over_jnp"] for row in rows),
         "backends": ", ".join(f"{backend} {count}" for backend, count in wins.most_common()),
     }
 

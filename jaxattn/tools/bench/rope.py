@@ -1,18 +1,17 @@
 """`jaxattn bench rope`: the RoPE and quantising ops against jitted `jnp`, and against the bandwidth of a copy."""
 
 import functools
-import math
 from dataclasses import replace
 from typing import Annotated, Any
 
-import jax
 import typer
 
 from jaxattn.lowering.runtime import target
 from jaxattn.tools import samples
 from jaxattn.tools.bench import report
 from jaxattn.tools.bench.listed import Listed
-from jaxattn.tools.bench.timing import RUNS, copy_bandwidth, measure
+from jaxattn.tools.bench.sustained import Loop, race
+from jaxattn.tools.bench.timing import copy_bandwidth
 from jaxattn.tools.workloads.qk_norm_rope_quant import NormRope
 from jaxattn.tools.workloads.quantize import BLOCKS, Quantize
 from jaxattn.tools.workloads.rope import Rope
@@ -21,8 +20,6 @@ from jaxattn.tools.workloads.workload import Arrays, Forward, Workload
 WORKLOADS = (NormRope, Rope, Quantize)
 DECODE_TOKENS = (1, 8, 64)
 TABLE_ROWS = 16384
-BEYOND_CACHE = 2**28
-"""Bytes of inputs to rotate through."""
 
 
 def cases(tokens: int) -> list[Listed]:
@@ -74,28 +71,22 @@ def _streamed(call: Workload, x: Arrays) -> Arrays:
 
 def run(case: Listed, copy: float) -> report.Row:
     call, x = case.call, case.call.draw()
-    large = _streamed(call, x)
-    inputs = [[x]] + [
-        [x | {name: samples.normal(8 * turn + i, y.shape, y.dtype) for i, (name, y) in enumerate(large.items())}]
-        for turn in range(1, min(math.ceil(BEYOND_CACHE / samples.size_in_bytes(large)), RUNS))
-    ]
-    ours, peer = (jax.jit(functools.partial(timed, call, forward)) for forward in (call.forward, call.peer().forward))
+    ours, peer = (Loop(functools.partial(timed, call, forward), [x]) for forward in (call.forward, call.peer().forward))
     results = ours(x)
     # Two right answers differ only where a value lies on a rounding boundary.
     if not (error := float(samples.difference(results, peer(x)))) < 0.01:
         raise RuntimeError(f"{case.name}, {case.set.lower()}: the result differs from jnp's by {error:.3g}")
-    timing, peer_timing = measure(ours, *inputs), measure(peer, *inputs)
-    bandwidth = None if case.set == "Decode" else samples.size_in_bytes([large, results]) / timing.time / 1e6
+    time, peer_time = race([(ours, [x]), (peer, [x])])
+    bandwidth = None if case.set == "Decode" else samples.size_in_bytes([_streamed(call, x), results]) / time / 1e3
     return {
         "case": case.name,
         "table": case.set,
         "tokens": call.rows if isinstance(call, Quantize) else call.tokens,
-        "µs": timing.time * 1e3,
-        "wall_µs": timing.wall * 1e3,
-        "jnp_µs": peer_timing.time * 1e3,
+        "µs": time,
+        "jnp_µs": peer_time,
         "GB/s": bandwidth,
         "of_copy": bandwidth and bandwidth / copy,
-        "over_jnp": peer_timing.time / timing.time,
+        "over_jnp": peer_time / time,
     }
 
 

@@ -49,9 +49,11 @@ class Loop:
     def __call__(self, *arguments: Any) -> Any:
         return self._compiled([arguments] * self._copies)[0]
 
-    def timer(self, arguments: Sequence[Any]) -> Callable[[float], float]:
+    def copies(self, arguments: Sequence[Any]) -> list[Any]:
+        return [tuple(arguments), *(jax.tree.map(jnp.copy, tuple(arguments)) for _ in range(self._copies - 1))]
+
+    def timer(self, copies: list[Any]) -> Callable[[float], float]:
         """From the least seconds to run for, to the microseconds of a call."""
-        copies = [tuple(arguments), *(jax.tree.map(jnp.copy, tuple(arguments)) for _ in range(self._copies - 1))]
         jax.block_until_ready(self._compiled(copies))
 
         def run(seconds: float) -> float:
@@ -68,6 +70,8 @@ class Loop:
 
 def race(calls: Sequence[tuple[Loop, Sequence[Any]]], rounds: int = ROUNDS, seconds: float = SECONDS) -> list[float]:
     """The median microseconds of each loop's function. They take turns, so that they share any drift in the clocks."""
-    timers = [loop.timer(arguments) for loop, arguments in calls]
+    distinct = {id(arguments): (loop, arguments) for loop, arguments in calls}
+    copies = {key: loop.copies(arguments) for key, (loop, arguments) in distinct.items()}
+    timers = [loop.timer(copies[id(arguments)]) for loop, arguments in calls]
     times = [[timer(seconds if target.local_gpu() else 0) for timer in timers] for _ in range(rounds)]
     return [statistics.median(each) for each in zip(*times, strict=True)]

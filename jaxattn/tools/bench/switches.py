@@ -9,9 +9,9 @@ import typer
 
 from jaxattn.lowering.runtime import target
 from jaxattn.tools import samples
-from jaxattn.tools.bench import listed, report
+from jaxattn.tools.bench import listed, report, sustained
 from jaxattn.tools.bench.listed import Listed
-from jaxattn.tools.bench.timing import measure, untuned
+from jaxattn.tools.bench.timing import untuned
 from jaxattn.tools.explain import explain
 
 WORKLOADS = ()
@@ -50,10 +50,10 @@ def _measure(case: Listed, backward: bool, variants: dict[str, dict[str, Any]]) 
 
     def time(switches: dict[str, Any]) -> float:
         config = tuple(replace(config, **_OFF | switches) for config in configs)
-        program = jax.jit(functools.partial(call.run, config=config))
+        program = sustained.Loop(functools.partial(call.run, config=config), [x])
         if fault := check(program(x), expected):
             raise RuntimeError(f"{case.name} with {switches or 'no switch'}: {fault}")
-        return measure(program, [x], **({} if target.local_gpu() else {"runs": 1})).time
+        return sustained.race([(program, [x])], 1)[0] / 1e3
 
     off = time({})
     name = f"{case.name}, {'forward + backward' if backward else 'forward'}"

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.selection import Config
+from jaxattn.tools.bench.sustained import ROUNDS
 from jaxattn.tools.tuning.jobs import Job
 from jaxattn.tools.tuning.process import Fault, Worker
-
-ROUNDS = 7
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,7 @@ class Station:
                     self.worker.stop()  # An error on a GPU spoils the whole process.
                     return [alive]
             try:
-                times = ask("race", [None, *alive], ROUNDS if self.arch.platform != "cpu" else 3)
+                times = ask("race", [None, *alive], ROUNDS)
             except Fault as fault:
                 self.worker.stop()
                 if not alive:

@@ -13,10 +13,12 @@ import jax.numpy as jnp
 
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.selection import Choice, Config
-from jaxattn.lowering.runtime import target
 from jaxattn.tools import samples
-from jaxattn.tools.bench import cold
+from jaxattn.tools.bench import sustained
 from jaxattn.tools.tuning.jobs import Job
+
+_SECONDS = 0.03
+"""Of one turn. The turns follow without a pause, so the chip stays at its power limit."""
 
 
 class Bench:
@@ -26,13 +28,12 @@ class Bench:
     """
 
     def start(self) -> None:
-        if gpu := target.local_gpu():  # The timer is slow the first time.
-            like = [jax.ShapeDtypeStruct((1,), jnp.float32)]
-            cold.race([(cold.Program(jnp.negative, like, looped=gpu.platform == "rocm"), [jnp.ones(1)])], 1)
+        """Once this returns, the process has its device."""
+        jax.local_devices()
 
     def open(self, job: Job, arch: Architecture) -> None:
         self._job, self._arch = replace(job, call=job.op.comparable(job.call)), arch
-        self._programs: dict[Config | None, cold.Program] = {}
+        self._programs: dict[Config | None, sustained.Loop] = {}
         operands = job.call.structure.unflatten(job.like)
         self._check = samples.checker(operands, jax.tree.leaves(job.op.results(operands, job.call)))
         floating = all(jnp.issubdtype(x.dtype, jnp.floating) for x in job.like)
@@ -44,7 +45,7 @@ class Bench:
         def run(*arrays: jax.Array) -> list[jax.Array]:
             return op.run(call.structure.unflatten(arrays), call, Choice(config, "a candidate"), self._arch)
 
-        self._programs[config] = cold.Program(run, self._job.like)
+        self._programs[config] = sustained.Loop(run, self._job.like)
 
     def load(self) -> None:
         operands = self._job.source() if self._job.source else None
@@ -57,7 +58,7 @@ class Bench:
         return self._check(self._programs[config](*self._operands), self._expected)
 
     def race(self, configs: Sequence[Config | None], rounds: int) -> list[float]:
-        return cold.race([(self._programs[config], self._operands) for config in configs], rounds)
+        return sustained.race([(self._programs[config], self._operands) for config in configs], rounds, _SECONDS)
 
     def unload(self) -> None:
         self._operands = self._expected = None
