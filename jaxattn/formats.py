@@ -11,6 +11,8 @@ import numpy as np
 
 SCALE_BLOCK = 128
 """The elements along K that share a scale in a block-scaled product."""
+WEIGHT_GROUPS = (32, 64, SCALE_BLOCK)
+"""Those that may share one in a product's weights."""
 SMALLEST_AMAX = 1e-12
 """A block's largest magnitude counts as at least this, so that no scale is zero."""
 
@@ -30,6 +32,10 @@ class Format(NamedTuple):
     def dtype(self) -> np.dtype:
         return np.dtype(self.name)
 
+    @property
+    def integer(self) -> bool:
+        return "int" in self.name
+
     def nbytes(self, count: int) -> int:
         return -(-count * self.bits // 8)
 
@@ -41,7 +47,7 @@ FORMATS: dict[str, Format] = {}
 
 
 def _define(name: str, *native: str) -> Format:
-    limits = ml_dtypes.finfo(name)
+    limits = ml_dtypes.iinfo(name) if "int" in name else ml_dtypes.finfo(name)
     FORMATS[name] = Format(name, limits.bits, float(limits.max), native)
     return FORMATS[name]
 
@@ -52,9 +58,16 @@ BF16 = _define("bfloat16", "*")
 E4M3 = _define("float8_e4m3fn", "sm89", "sm9?", "sm???", "gfx950", "gfx1201", "gfx1250")
 E4M3_FNUZ = _define("float8_e4m3fnuz", "gfx942")
 E8M0 = _define("float8_e8m0fnu")
+E2M1 = _define("float4_e2m1fn")
+INT8, UINT8, INT4, UINT4 = map(_define, ("int8", "uint8", "int4", "uint4"))
 
 FP8 = (E4M3, E4M3_FNUZ)
 SCALES = (FP32, E8M0)
+"""Of FP8 activations and caches."""
+UNSIGNED = (UINT8, UINT4)
+"""These may have zero points."""
+WEIGHTS = (*FP8, INT8, INT4, E2M1, *UNSIGNED)
+WEIGHT_SCALES = (*SCALES, BF16, FP16)
 
 
 def of(dtype: Any) -> Format:

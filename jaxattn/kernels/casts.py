@@ -1,7 +1,8 @@
 """Widens and narrows the formats of `jaxattn.formats`, and finds their scales.
 
 An array reaches a kernel in its own type where the chip converts that, and as uint8 where it does not. `widen` and
-`store` take either, so a kernel need not know which it has. `FORMAT` is the array's record.
+`store` take either, so a kernel need not know which it has. `FORMAT` is the array's record. A 4-bit array comes as
+bytes too, whose `nibbles` are what `widen` takes.
 """
 
 from typing import Any
@@ -13,6 +14,8 @@ from jaxattn import formats
 
 SCALE_BLOCK = tl.constexpr(formats.SCALE_BLOCK)
 SMALLEST_AMAX = tl.constexpr(formats.SMALLEST_AMAX)
+_WHOLE = tl.constexpr(1.5 * 2**23)
+"""Added to a small fp32 number, this rounds it to an integer and leaves that in the last bits."""
 
 
 @triton.jit
@@ -21,6 +24,16 @@ def widen(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     if x.dtype == tl.uint8:
         x = _widener(FORMAT.name)(x)
     return x
+
+
+@triton.jit
+def nibbles(packed: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """A byte for each 4-bit code. `AXIS`, -1 or -2, is the one that is packed, and doubles."""
+    pairs = tl.join(packed & 0xF, packed >> 4)
+    if AXIS == -1:
+        return pairs.reshape(packed.shape[:-1] + (2 * packed.shape[-1],))
+    else:
+        return pairs.trans().reshape(packed.shape[:-2] + (2 * packed.shape[-2], packed.shape[-1]))
 
 
 @triton.jit
@@ -33,11 +46,22 @@ def widen_scale(scale: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def store(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor, FORMAT: tl.constexpr) -> None:
-    """Rounds fp32 `x` to nearest even. It must not be out of range by more than a rounding error."""
-    if pointers.dtype.element_ty == tl.uint8:
+    """Rounds fp32 `x` to nearest even. It must not be out of range by more than a rounding error.
+
+    A 4-bit code takes a byte.
+    """
+    if FORMAT.integer:
+        tl.store(pointers, _bits(x + _WHOLE).to(tl.uint8), mask)
+    elif pointers.dtype.element_ty == tl.uint8:
         tl.store(pointers, _narrower(FORMAT.name)(x), mask)
     else:
         tl.store(pointers, x.to(pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def nearest_integer(x: tl.tensor) -> tl.tensor:
+    """For fp32 under 2**22. Ties go to the even one."""
+    return (x + _WHOLE) - _WHOLE
 
 
 @triton.jit
@@ -72,12 +96,54 @@ def store_scale(pointers: tl.tensor, amax: tl.tensor, mask: tl.tensor, FORMAT: t
 # record carried would not, and a kernel would stay stale after a change to it.
 @triton.constexpr_function
 def _widener(name: str) -> Any:
-    return {"float8_e4m3fn": _widen_e4m3fn, "float8_e4m3fnuz": _widen_e4m3fnuz, "float8_e8m0fnu": _widen_e8m0}[name]
+    return {
+        "float8_e4m3fn": _widen_e4m3fn,
+        "float8_e4m3fnuz": _widen_e4m3fnuz,
+        "float8_e8m0fnu": _widen_e8m0,
+        "float4_e2m1fn": _widen_e2m1,
+        "int8": _widen_int8,
+        "int4": _widen_int4,
+        "uint8": _widen_unsigned,
+        "uint4": _widen_unsigned,
+    }[name]
 
 
 @triton.constexpr_function
 def _narrower(name: str) -> Any:
-    return {"float8_e4m3fn": _narrow_e4m3fn, "float8_e4m3fnuz": _narrow_e4m3fnuz}[name]
+    return {"float8_e4m3fn": _narrow_e4m3fn, "float8_e4m3fnuz": _narrow_e4m3fnuz, "float4_e2m1fn": _narrow_e2m1}[name]
+
+
+@triton.jit
+def _widen_unsigned(code: tl.tensor) -> tl.tensor:
+    """NVIDIA chips convert integers at an eighth of the rate at which they add."""
+    return (code.to(tl.int32) | _bits(_WHOLE)).to(tl.float32, bitcast=True) - _WHOLE
+
+
+@triton.jit
+def _widen_int8(code: tl.tensor) -> tl.tensor:
+    return (code.to(tl.int32) ^ _bits(_WHOLE + 128)).to(tl.float32, bitcast=True) - (_WHOLE + 128)
+
+
+@triton.jit
+def _widen_int4(code: tl.tensor) -> tl.tensor:
+    return (code.to(tl.int32) ^ _bits(_WHOLE + 8)).to(tl.float32, bitcast=True) - (_WHOLE + 8)
+
+
+@triton.jit
+def _widen_e2m1(code: tl.tensor) -> tl.tensor:
+    """Moved into an fp16, the bits are off by the difference of the exponents' biases."""
+    bits = code.to(tl.uint16)
+    return (((bits & 8) << 12) | ((bits & 7) << 9)).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * (
+        1 << 14
+    )
+
+
+@triton.jit
+def _narrow_e2m1(x: tl.tensor) -> tl.tensor:
+    """The codes count halves up to 2, then ones up to 4, then twos."""
+    size = tl.abs(x)
+    code = _bits(tl.minimum(tl.minimum(2 * size + _WHOLE, size + (_WHOLE + 2)), 0.5 * size + (_WHOLE + 4))) & 7
+    return (code | ((_bits(x) >> 28) & 8)).to(tl.uint8)
 
 
 @triton.jit

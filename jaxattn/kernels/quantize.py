@@ -1,4 +1,4 @@
-"""Quantises an array to FP8."""
+"""Quantises an array."""
 
 from typing import NamedTuple
 
@@ -71,6 +71,7 @@ def quantize_blocks(
 def quantize_scaled(
     x: tl.tensor,
     scales: tl.tensor,
+    zero_points: tl.tensor,
     axes: tl.tuple,
     height: tl.tensor,
     values: tl.tensor,
@@ -97,8 +98,11 @@ def quantize_scaled(
 
     tile = tl.load(x + x_row.to(tl.int64) * WIDTH + column, mask).to(tl.float32)
     if BLOCKS == 1:
-        scale = tl.load(scales + scale_row, live, 1.0)
+        blocks, present = scale_row, live
     else:
-        scale = tl.load(scales + scale_row.to(tl.int64) * BLOCKS + column // BLOCK, mask, 1.0)
-    tile = casts.saturate(tile / scale, FORMAT)
+        blocks, present = scale_row.to(tl.int64) * BLOCKS + column // BLOCK, mask
+    tile /= tl.load(scales + blocks, present, 1.0)
+    if zero_points is not None:
+        tile = tl.maximum(casts.nearest_integer(tile) + tl.load(zero_points + blocks, present).to(tl.float32), 0.0)
+    tile = casts.saturate(tile, FORMAT)
     casts.store(values + row.to(tl.int64) * WIDTH + column, tile, mask, FORMAT)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxattn.configs.attention.problem import MAX_LENGTH
 from jaxattn.lowering.attention.operands import Cache
-from jaxattn.lowering.quantize.operands import Quantized, block_sizes, check_scales_shape
+from jaxattn.lowering.quantize.operands import Quantized, block_sizes, check_fp8, check_scales_shape
 from jaxattn.ops.arguments import float_operands
 
 
@@ -17,6 +17,7 @@ def stored(**named: Any) -> tuple[list[Any], Any]:
     arrays = dict(zip(plain, float_operands(**plain), strict=True)) if plain else {}
     for name, x in named.items():
         if name not in plain:  # Mapping over the leaves may have broken the shapes.
+            check_fp8(name, x)
             try:
                 check_scales_shape(x.scales.shape, x.shape, x.block)
             except ValueError as error:

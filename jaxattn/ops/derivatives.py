@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jax
+import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -67,7 +68,13 @@ def not_differentiable(result: Quantized, sources: Any) -> Quantized:
 
 def _quantised_jvp(primals: Any, tangents: Any) -> Any:
     moving = [tangent for tangent in jax.tree.leaves(tangents[1]) if not isinstance(tangent, SymbolicZero)]
-    return not_differentiable(*primals), jax.tree.map(lambda leaf: _no_tangent_p.bind(leaf, *moving), primals[0])
+
+    def tangent(leaf: jax.Array) -> Any:
+        if jnp.issubdtype(leaf.dtype, jnp.integer):
+            return SymbolicZero(jax.typeof(leaf).to_tangent_aval())
+        return _no_tangent_p.bind(leaf, *moving)
+
+    return not_differentiable(*primals), jax.tree.map(tangent, primals[0])
 
 
 not_differentiable.defjvp(_quantised_jvp, symbolic_zeros=True)

@@ -33,9 +33,10 @@ def gemm(
     It is differentiable, in both modes, in every operand that is not `Quantized`. The norm has only a gradient.
 
     Args:
-        a: `[..., M, K]`, float16, bfloat16 or float32. Either operand may be `Quantized`, with a block that is whole
-            or 128 along K, and 1, 128 or whole along its other axis.
-        b: `[K, N]`, of the same dtype. For a gated activation it may be a pair `(gate, up)` of such matrices.
+        a: `[..., M, K]`, float16, bfloat16 or float32. It may be FP8 `Quantized`, with a block that is whole or 128
+            along K, and 1, 128 or whole along its other axis.
+        b: `[K, N]`, of the same dtype, or `Quantized` in any format, whose block may also be 32 or 64 along K.
+            For a gated activation it may be a pair `(gate, up)` of such matrices.
         transpose_b: Whether `b` is `[N, K]`. Neither layout is copied.
         bias: `[N]`, of any floating type, or a pair if `b` is one.
         activation: A name, a function of one fp32 scalar, or `gated(f)`. A gated one, such as `"swiglu"`, takes the
@@ -61,7 +62,7 @@ def gemm(
         raise ValueError(f"b must be {expected} to go with a {a.shape}, got shape {shape}")
     n, dtype = shape[not transpose_b], plain_dtype(a, b)
     operands = GemmOperands(
-        check.blocked("a", check.normed("a", a, norm_weight, eps, implementation), k_first=False),
+        check.inputs("a", check.normed("a", a, norm_weight, eps, implementation)),
         check.weights("b", b, batch_rank, k_first=not transpose_b),
         check.bias("bias", bias, n, batch_rank, paired=isinstance(b, tuple)),
         residual=check.residual(residual),

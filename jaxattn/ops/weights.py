@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxattn.formats import SCALE_BLOCK
+from jaxattn.formats import SCALE_BLOCK, WEIGHT_GROUPS
 from jaxattn.lowering.gemm.operands import unpaired
-from jaxattn.lowering.quantize.operands import Quantized
+from jaxattn.lowering.quantize.operands import Quantized, check_fp8
 from jaxattn.ops import arguments
 from jaxattn.ops.activations import is_gated
 from jaxattn.ops.norm import rms_norm
@@ -34,12 +34,17 @@ def _is_pair(x: Any, rank: int) -> bool:
 
 
 def _alike(name: str, *pair: Any) -> tuple[Any, ...]:
-    first, second = (
-        f"{x.dtype}{list(x.shape)}" + (f" in blocks of {x.block}" if isinstance(x, Quantized) else "") for x in pair
-    )
+    first, second = map(_described, pair)
     if first != second:
         raise ValueError(f"the two matrices of {name} must be alike, got {first} and {second}")
     return pair
+
+
+def _described(x: Any) -> str:
+    if not isinstance(x, Quantized):
+        return f"{x.dtype}{list(x.shape)}"
+    zero_points = "" if x.zero_points is None else f" and {x.zero_points.dtype} zero points"
+    return f"{x.dtype}{list(x.shape)} in blocks of {x.block} with {x.scales.dtype} scales{zero_points}"
 
 
 def single(name: str, x: Any) -> Any:
@@ -112,22 +117,30 @@ def normed(name: str, x: Any, weight: Any, eps: Any, implementation: arguments.I
     return rms_norm(x, weight, eps=eps, implementation=implementation)
 
 
-def blocked(name: str, x: Any, *, k_first: bool) -> Any:
-    """A `Quantized` operand with its block as two sizes, each 1, 128 or None. Any other operand is left as it is."""
+def inputs(name: str, x: Any) -> Any:
+    """The first operand, as the primitive takes it."""
+    if isinstance(x, Quantized):
+        check_fp8(name, x)
+    return blocked(name, x, k_first=False, groups=(SCALE_BLOCK,))
+
+
+def blocked(name: str, x: Any, *, k_first: bool, groups: tuple[int, ...] = WEIGHT_GROUPS) -> Any:
+    """A `Quantized` operand with its block as two sizes, None where it is whole. Any other is left as it is."""
     if not isinstance(x, Quantized):
         return x
-    Quantized(x.values, x.scales, x.block)  # Mapping over the leaves may have broken the shapes.
+    x.check()
     full = (1,) * (x.ndim - len(x.block)) + x.block
     block = [None if _is_whole(size, extent) else size for size, extent in zip(full, x.shape, strict=True)]
     other, along_k = block[-2:][:: -1 if k_first else 1]
-    if along_k not in (None, SCALE_BLOCK) or other not in (None, 1, SCALE_BLOCK) or set(block[:-2]) - {None, 1}:
+    if along_k not in (None, *groups) or other not in (None, 1, SCALE_BLOCK) or set(block[:-2]) - {None, 1}:
         raise ValueError(
-            f"{name} must have a block that is whole or 128 along K (axis {x.ndim - 1 - k_first}), and 1, 128 or whole"
-            f" along its other axis, got {x.block} for shape {x.shape}"
+            f"{name} must have a block that is whole or {' or '.join(map(str, groups))} along K"
+            f" (axis {x.ndim - 1 - k_first}), and 1, 128 or whole along its other axis,"
+            f" got {x.block} for shape {x.shape}"
         )
     if x.shape[-1 if k_first else -2] == 1:  # A single row, which `vmap` may stack with others.
         block[-1 if k_first else -2] = 1
-    return Quantized.tree_unflatten(tuple(block[-2:]), [x.values, x.scales])
+    return Quantized.tree_unflatten(tuple(block[-2:]), [x.values, x.scales, x.zero_points])
 
 
 def _is_whole(size: int | None, extent: Any) -> bool:

@@ -52,7 +52,10 @@ def _block_numbers(shape, block):
 def numbers(x):
     if not isinstance(x, Quantized):
         return np.asarray(x).astype(np.float64)
-    return numbers(x.values) * numbers(x.scales)[np.ix_(*_block_numbers(x.shape, x.block))]
+    blocks = np.ix_(*_block_numbers(x.shape, x.block))
+    return (numbers(x.values) - (0 if x.zero_points is None else numbers(x.zero_points)[blocks])) * numbers(x.scales)[
+        blocks
+    ]
 
 
 def gemm(a, b, *, transpose_b=False, bias=None, activation=None, out_dtype=None, residual=None):
@@ -62,10 +65,16 @@ def gemm(a, b, *, transpose_b=False, bias=None, activation=None, out_dtype=None,
 
 
 def operand(seed, shape, dtype="bfloat16", block=None, size=1.0, scale_dtype="float32"):
-    """With a `block`, `dtype` is FP8, and the scales differ enough for a wrong one to show."""
+    """With a `block`, it is `Quantized`, and the scales differ enough for a wrong one to show."""
     random = np.random.default_rng(seed)
     values = random.normal(size=shape)
     if block is None:
         return jnp.asarray((values * size).astype(jnp.dtype(dtype)))
     scales = size * 2 ** random.uniform(-2, 1, [axis[-1] + 1 for axis in _block_numbers(shape, block)])
-    return Quantized(values.astype(jnp.dtype(dtype)), scales.astype(jnp.dtype(scale_dtype)), block)
+    zero_points = None
+    if "int" in dtype:
+        limits = jnp.iinfo(dtype)
+        values, scales = random.integers(limits.min, limits.max + 1, shape), 3 * scales / limits.max
+        if limits.min == 0:
+            zero_points = random.integers(0, limits.max + 1, scales.shape, np.uint8)
+    return Quantized(values.astype(jnp.dtype(dtype)), scales.astype(jnp.dtype(scale_dtype)), block, zero_points)

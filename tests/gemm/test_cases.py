@@ -26,8 +26,8 @@ class Case(NamedTuple):
     configs: tuple[Any, ...] = ()
     """To try next to the rule's."""
     dtype: str = "bfloat16"
-    a_fp8: Any = None
-    b_fp8: Any = None
+    a_format: Any = None
+    b_format: Any = None
     """A dtype and a block."""
     bias: str | None = None
     options: Any = None
@@ -37,8 +37,8 @@ class Case(NamedTuple):
     def arguments(self):
         options, k = dict(self.options or {}), self.a[-1]
         shape = (self.n, k) if options.get("transpose_b") else (k, self.n)
-        a = oracle.operand(0, self.a, *(self.a_fp8 or [self.dtype]), scale_dtype=self.scale_dtype)
-        b = oracle.operand(1, shape, *(self.b_fp8 or [self.dtype]), size=k**-0.5, scale_dtype=self.scale_dtype)
+        a = oracle.operand(0, self.a, *(self.a_format or [self.dtype]), scale_dtype=self.scale_dtype)
+        b = oracle.operand(1, shape, *(self.b_format or [self.dtype]), size=k**-0.5, scale_dtype=self.scale_dtype)
         if self.residual:
             width = self.n // (1 + is_gated(options.get("activation")))
             options["residual"] = oracle.operand(3, (*self.a[:-1], width), self.residual)
@@ -47,7 +47,7 @@ class Case(NamedTuple):
 
 P, H, T = PortableGemm, HopperGemm, {"transpose_b": True}
 GATED = {"activation": "swiglu"}
-DEEPSEEK = {"a_fp8": (FN, (128,)), "b_fp8": (FN, (128, 128))}
+DEEPSEEK = {"a_format": (FN, (128,)), "b_format": (FN, (128, 128))}
 CASES = {
     "one row, long K": Case((1, 2880), 127, (P(16, 128, 64, splits=3, slices=4),)),
     "15 rows, wide N": Case((15, 1), 2880),
@@ -87,8 +87,13 @@ CASES = {
     ),
     "fnuz": Case((20, 200), 40, (), "", (FNUZ, (128,)), (FNUZ, (None, 1))),
     "two flavours": Case((20, 40), 40, (), "", (FNUZ, (None,)), (FN, (None, None)), options={"out_dtype": "float16"}),
-    "FP8 weights": Case((7, 300), 140, (P(splits=2),), "float16", b_fp8=(FN, (128, 128)), options=GATED),
-    "FP8 inputs": Case((20, 140), 24, (), "float32", a_fp8=(FN, (128,))),
+    "FP8 weights": Case((7, 300), 140, (P(splits=2),), "float16", b_format=(FN, (128, 128)), options=GATED),
+    "int8": Case((7, 160), 48, b_format=("int8", (None, 1)), bias="float32"),
+    "int4, gated": Case((3, 320), 128, (P(16, 32, 64, slices=4),), b_format=("int4", (64, 1)), options=GATED),
+    "uint4": Case((20, 192), 24, (), "float16", b_format=("uint4", (128,)), options=T, scale_dtype="float16"),
+    "MXFP4": Case((5, 160), 40, b_format=("float4_e2m1fn", (32,)), options=T, scale_dtype="float8_e8m0fnu"),
+    "uint4, odd halves": Case((5, 70), 14, (), "float32", b_format=("uint4", (32, 1)), options=GATED),
+    "FP8 inputs": Case((20, 140), 24, (), "float32", a_format=(FN, (128,))),
 }
 
 

@@ -13,7 +13,7 @@ from jaxattn.lowering.runtime import compiler, target
 from jaxattn.lowering.runtime.launch import launch, launches_in
 from jaxattn.lowering.runtime.records import Output
 
-NARROW = pytest.mark.parametrize("name", [name for name, record in formats.FORMATS.items() if record.bits <= 8])
+NARROW = pytest.mark.parametrize("name", [name for name, record in formats.FORMATS.items() if record.bits == 8])
 
 
 @triton.jit

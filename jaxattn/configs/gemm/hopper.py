@@ -25,6 +25,8 @@ def ineligible(problem: GemmProblem, arch: Architecture) -> str | None:
             return "the sm90 kernel takes FP8 only with transpose_b=True"
         if problem.b_scales == "group":
             return "the sm90 kernel takes no weights with a scale for each column's group of 128"
+        if problem.b_group != SCALE_BLOCK:
+            return "the sm90 kernel takes FP8 only in blocks of 128 or more along K"
         if problem.gated and problem.b_scales == "block" and problem.n % (2 * SCALE_BLOCK):
             return "the sm90 kernel takes a gated activation only if each half of the weights is whole blocks of scales"
     rows = problem.m if problem.transpose_a else problem.k, problem.k if problem.transpose_b else problem.n

@@ -50,7 +50,7 @@ class PortableGemm(Config):
         return self.stages * (step + scales + padding) + copy
 
     def broken_limit(self, problem: GemmProblem, arch: Architecture) -> str | None:
-        depths = powers_of_two(32, SCALE_BLOCK) if problem.quantised else powers_of_two(16, 512)
+        depths = powers_of_two(32, problem.b_group) if problem.quantised else powers_of_two(16, 512)
         sums = self.slices * self.block_m * self.block_n * (2 if problem.quantised else 1)
         return (
             problem.too_large()
@@ -66,7 +66,10 @@ class PortableGemm(Config):
 
 def _fitted(config: PortableGemm, problem: GemmProblem, arch: Architecture) -> PortableGemm:
     """Takes shorter and fewer steps, until they suit K and fit shared memory."""
-    config = replace(config, block_k=max(min(config.block_k, power_of_two(cdiv(problem.k, config.slices))), 32))
+    longest = min(
+        power_of_two(cdiv(problem.k, config.slices)), problem.b_group if problem.quantised else config.block_k
+    )
+    config = replace(config, block_k=max(min(config.block_k, longest), 32))
     while config.shared_memory(problem, arch) > arch.shared_memory:
         if config.stages > 3 or (config.stages == 3 and config.block_k <= 64):
             config = replace(config, stages=config.stages - 1)

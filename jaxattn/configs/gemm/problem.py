@@ -31,13 +31,19 @@ class GemmProblem:
     epilogue: str | None = None
     """`"bias"` alone, an elementwise `"activation"` or `GATED`. A bias next to those costs too little to count."""
     b_scales: str | None = None
-    """A scale for each `"column"`, for each column's `"group"` of 128 along K, or for each larger `"block"`."""
+    """A scale for each `"column"`, for each column's `"group"` along K, or for each larger `"block"`."""
     exact: bool = False
     """Whether fp32 products must be true fp32."""
     reads: int = 0
     """Tiles that the activation reads beside the product. A residual, like a bias, does not count."""
     extra_writes: int = 0
     """Tiles that it writes after the first."""
+    b_group: int = formats.SCALE_BLOCK
+    """Elements along K that share a scale of the weights, unless all do."""
+    b_scale_dtype: str | None = None
+    """If it has 16 bits."""
+    b_zero_points: str | None = None
+    """Their dtype."""
 
     @property
     def dtypes(self) -> tuple[str, str]:

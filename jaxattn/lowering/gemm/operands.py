@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxattn.formats import SCALE_BLOCK
 from jaxattn.lowering.functions.tracing import Traced
 from jaxattn.lowering.quantize.operands import Quantized
 
@@ -84,6 +85,19 @@ def sizes(operands: GemmOperands, options: GemmOptions) -> tuple[int, int, int]:
 def plain_dtype(a: Any, b: Any) -> np.dtype:
     """That of whichever is not `Quantized`, or bfloat16."""
     return next((x.dtype for x in (a, *unpaired(b)) if not isinstance(x, Quantized)), np.dtype(jnp.bfloat16))
+
+
+def scale_fields(b: Any, transpose_b: bool) -> dict[str, Any]:
+    """What a `GemmProblem` knows of the weights' scales."""
+    if not isinstance(b, Quantized):
+        return {}
+    along_k, across = b.block[:: -1 if transpose_b else 1]
+    return {
+        "b_scales": "block" if across != 1 else "group" if along_k else "column",
+        "b_group": along_k or SCALE_BLOCK,
+        "b_scale_dtype": b.scales.dtype.name if b.scales.dtype.itemsize == 2 else None,
+        "b_zero_points": None if b.zero_points is None else b.zero_points.dtype.name,
+    }
 
 
 def values(x: Any) -> jax.Array:

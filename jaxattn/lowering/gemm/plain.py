@@ -15,7 +15,7 @@ def dense(x: Any, dtype: Any) -> jax.Array:
     if not isinstance(x, Quantized):
         return x.astype(dtype)
     # Examples may share their values and not their scales, or the other way round.
-    batch = jnp.broadcast_shapes(x.shape[:-2], x.scales.shape[:-2])
+    batch = jnp.broadcast_shapes(*(leaf.shape[:-2] for leaf in jax.tree.leaves(x)))
     return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (*batch, *leaf.shape[-2:])), x).dequantize(dtype)
 
 

@@ -18,9 +18,8 @@ from jaxattn.configs.selection import Family, Registry, on_sm90
 from jaxattn.lowering.functions.records import Function, continuous
 from jaxattn.lowering.functions.tracing import Traced
 from jaxattn.lowering.gemm import derivatives, plain, shards
-from jaxattn.lowering.gemm.operands import GemmOperands, GemmOptions, plain_dtype, sizes
+from jaxattn.lowering.gemm.operands import GemmOperands, GemmOptions, plain_dtype, scale_fields, sizes
 from jaxattn.lowering.primitive import Call, Op, Run
-from jaxattn.lowering.quantize.operands import Quantized
 from jaxattn.lowering.sharding.division import Axes, Division
 
 REGISTRY = Registry(
@@ -68,10 +67,6 @@ class Gemm(Op):
         epilogue = None if bias is None else "bias"
         if options.activation:
             epilogue = GATED if options.halves == 2 else "activation"
-        b_scales = None
-        if isinstance(b, Quantized):
-            along_k, across = b.block[:: -1 if options.transpose_b else 1]
-            b_scales = "block" if across != 1 else "group" if along_k else "column"
         return GemmProblem(
             m,
             n,
@@ -83,10 +78,10 @@ class Gemm(Op):
             transpose_a=options.transpose_a,
             transpose_b=options.transpose_b,
             epilogue=epilogue,
-            b_scales=b_scales,
             exact=options.exact,
             reads=options.sources,
             extra_writes=len(options.dtypes) - 1 + options.joined,
+            **scale_fields(b, options.transpose_b),
         )
 
     def comparable(self, call: Call) -> Call:

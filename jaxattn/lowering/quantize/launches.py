@@ -10,7 +10,7 @@ from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.quantize import QuantizeConfig
 from jaxattn.configs.tiles import cdiv, power_of_two, snug
 from jaxattn.kernels.quantize import Axis, Tile, quantize_blocks, quantize_scaled
-from jaxattn.lowering.quantize.operands import Quantized, Scheme, block_sizes, scales_shape
+from jaxattn.lowering.quantize.operands import Quantized, QuantizeOperands, Scheme, block_sizes, scales_shape
 from jaxattn.lowering.runtime.launch import launch
 from jaxattn.lowering.runtime.records import Output
 
@@ -49,9 +49,11 @@ def one_pass(
 
 
 def scaled(
-    x: jax.Array, scales: jax.Array, shape: tuple[int, ...], scheme: Scheme, config: QuantizeConfig, arch: Architecture
+    operands: QuantizeOperands, shape: tuple[int, ...], scheme: Scheme, config: QuantizeConfig, arch: Architecture
 ) -> jax.Array:
     """The values, in `shape`, under known scales. On a batch axis `x` or `scales` may have size 1."""
+    x, scales, record = operands.x, operands.scales, formats.of(scheme.dtype)
+    assert scales is not None
 
     def step(array: jax.Array, axis: int) -> int:
         return 0 if array.shape[axis] == 1 else math.prod(array.shape[axis + 1 : -1])
@@ -67,13 +69,14 @@ def scaled(
         {"num_warps": config.warps},
         x=x,
         scales=scales.astype(jnp.float32),
+        zero_points=operands.zero_points,
         axes=tuple(reversed(axes)),
         height=height,
-        values=Output(shape, scheme.dtype),
+        values=Output(shape, scheme.dtype if record.bits == 8 else jnp.uint8),
         WIDTH=width,
         BLOCK=sizes[-1],
         ROWS=rows,
         COLUMNS=columns,
-        FORMAT=formats.of(scheme.dtype),
+        FORMAT=record,
     )
-    return values
+    return values if record.bits == 8 else jax.lax.bitcast_convert_type((values & 0xF).astype(jnp.uint4), scheme.dtype)

@@ -28,7 +28,8 @@ class Quantize(Op):
         shape = _shape(operands, call)
         *outer, rows, columns = block_sizes((1, *shape), call.options.block)
         one_pass = QuantizeProblem(math.prod(shape), shape[-1], (rows, columns))
-        if operands.scales is None and math.prod(outer) == 1 and one_pass.block_elements <= MAX_BLOCK:
+        fits = math.prod(outer) == 1 and one_pass.block_elements <= MAX_BLOCK
+        if operands.scales is None and fits and not call.options.for_weights:
             return one_pass
         return QuantizeProblem(math.prod(shape), shape[-1], None)
 
@@ -41,23 +42,23 @@ class Quantize(Op):
 
     def on_shard(self, operands: QuantizeOperands, call: Call, division: Division, run: Run) -> Quantized:
         spanned = [name for name, size in _blocks(call).items() if not size or size >= division.signature.size(name)]
-        if operands.scales is None and math.prod(map(division.parts, spanned)) > 1:
+        if math.prod(map(division.parts, spanned)) > 1:
             mesh_axes = tuple(axis for name in spanned for axis in division.over(name))
-            operands = operands._replace(scales=plain.find_scales(operands.x, call.options, mesh_axes))
+            operands = plain.with_scales(operands, call.options, mesh_axes)
         return run(operands, call)
 
     def plain(self, operands: QuantizeOperands, call: Call) -> Quantized:
         x = jnp.broadcast_to(operands.x, _shape(operands, call))
-        return plain.quantize(x, call.options, None if operands.scales is None else _own_scales(operands, call))
+        return plain.quantize(x, call.options, *_own_scales(operands, call))
 
     def kernels(self, operands: QuantizeOperands, call: Call, config: QuantizeConfig, arch: Architecture) -> Quantized:
         scheme, launches = call.options, self.launches(config)
         if block := self.problem(operands, call).block:
             return launches.one_pass(operands.x, block, scheme, config, arch)
-        if operands.scales is None:
-            operands = operands._replace(scales=plain.find_scales(operands.x, scheme))
-        values = launches.scaled(operands.x, operands.scales, _shape(operands, call), scheme, config, arch)
-        return Quantized(values, _own_scales(operands, call), scheme.block)
+        operands = plain.with_scales(operands, scheme)
+        values = launches.scaled(operands, _shape(operands, call), scheme, config, arch)
+        scales, zero_points = _own_scales(operands, call)
+        return Quantized(values, scales, scheme.block, zero_points)
 
 
 def _blocks(call: Call) -> dict[str, int | None]:
@@ -69,8 +70,10 @@ def _shape(operands: QuantizeOperands, call: Call) -> tuple[int, ...]:
     return (*call.batch(operands), *operands.x.shape[call.batch_rank :])
 
 
-def _own_scales(operands: Any, call: Call) -> jax.Array:
-    return jnp.broadcast_to(operands.scales, scales_shape(_shape(operands, call), call.options.block))
+def _own_scales(operands: QuantizeOperands, call: Call) -> Any:
+    """And zero points."""
+    shape = scales_shape(_shape(operands, call), call.options.block)
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, shape), operands[1:])
 
 
 quantize_op = Quantize()

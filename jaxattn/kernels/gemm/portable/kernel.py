@@ -8,7 +8,7 @@ import triton.language as tl
 from jaxattn.formats import Format
 from jaxattn.kernels.chiplets import chiplet_order
 from jaxattn.kernels.gemm.epilogue import Block, cut, fetched, store
-from jaxattn.kernels.gemm.portable.loader import Cursor, Matrix, load, open_at, scaled
+from jaxattn.kernels.gemm.portable.loader import Cursor, Matrix, load, open_at, open_weights, scaled, slice_starts
 from jaxattn.kernels.gemm.scheduler import Grid, Tile, locate
 
 
@@ -35,14 +35,6 @@ class Plan(NamedTuple):
 
 
 @triton.jit
-def _slice_starts(plan: tl.constexpr) -> tl.tensor:
-    if plan.slices == 1:
-        return 0
-    else:
-        return (tl.arange(0, plan.slices) * plan.block_k)[:, None, None]
-
-
-@triton.jit
 def _main_loop(a: Cursor, b: tl.tuple, tile: Tile, n: tl.tensor, plan: tl.constexpr) -> tuple:
     if plan.slices == 1:
         acc = (tl.zeros([plan.block_m, plan.block_n], tl.float32),) * plan.halves
@@ -59,8 +51,8 @@ def _main_loop(a: Cursor, b: tl.tuple, tile: Tile, n: tl.tensor, plan: tl.conste
                 sums += (tl.dot(x, w, acc[half], input_precision=plan.precision),)
             else:
                 # FP8 matrix units keep fewer bits than fp32 while they add, so each block is added to the sum here.
-                product = scaled(tl.dot(x, w, input_precision=plan.precision), a, 0, depth + _slice_starts(plan))
-                sums += (acc[half] + scaled(product, weights, shift, depth + _slice_starts(plan)),)
+                product = scaled(tl.dot(x, w, input_precision=plan.precision), a, 0, depth + slice_starts(plan))
+                sums += (acc[half] + scaled(product, weights, shift, depth + slice_starts(plan)),)
         acc = sums
     if plan.slices > 1:
         acc = [tl.sum(part, 0) for part in acc]
@@ -74,12 +66,11 @@ def gemm(
 ) -> None:  # fmt: skip
     """`b` has one `Matrix`, or one for each half."""
     tile = locate(chiplet_order(plan.chiplets), grid, plan.block_m, plan.block_n)
-    rows, columns = tile.row + tl.arange(0, plan.block_m), tile.column + tl.arange(0, plan.block_n)
-    a_depths = _slice_starts(plan) + tl.arange(0, plan.block_k)[None, :]
-    b_depths = _slice_starts(plan) + tl.arange(0, plan.block_k)[:, None]
+    rows = tile.row + tl.arange(0, plan.block_m)
+    a_depths = slice_starts(plan) + tl.arange(0, plan.block_k)[None, :]
     width = plan.halves // len(b) * grid.n
     x = open_at(a, tile.example, rows[:, None], tile.row_stop, a_depths, grid.m, grid.k, plan.transpose_a)
-    w = [open_at(y, tile.example, columns[None, :], grid.n, b_depths, width, grid.k, not plan.transpose_b) for y in b]
+    w = [open_weights(y, tile.example, tile.column, grid.n, width, grid.k, plan) for y in b]
     pieces = [cut(sums, plan.piece) for sums in _main_loop(x, w, tile, grid.n, plan)]
     for piece in tl.static_range(len(pieces[0])):
         columns = tile.column + piece * plan.piece + tl.arange(0, plan.piece)

@@ -1,4 +1,4 @@
-"""Reads one tile's blocks of an operand: plain or FP8, with K as either axis."""
+"""Reads one tile's blocks of an operand: plain or quantised, with K as either axis."""
 
 from typing import NamedTuple
 
@@ -6,14 +6,15 @@ import triton
 import triton.language as tl
 
 from jaxattn.kernels.batch import Batched, example_start
-from jaxattn.kernels.casts import SCALE_BLOCK, widen
-from jaxattn.kernels.gemm.scales import Scales, scale_pointers
+from jaxattn.kernels.casts import nibbles, widen, widen_scale
+from jaxattn.kernels.gemm.scales import Scales, scale_offsets
 
 
 class Matrix(NamedTuple):
     """An operand. Its *lines* are the rows of `a`, or the columns of `b`."""
 
     array: Batched
+    """Bytes, if its values have 4 bits."""
     scales: Scales | None
     """None unless it is quantised."""
 
@@ -24,6 +25,7 @@ class Cursor(NamedTuple):
     pointers: tl.tensor
     lines: tl.tensor
     depths: tl.tensor
+    """Of the pointers. They count bytes where K is packed."""
     inside: tl.tensor
     """Which of the lines to read."""
     size: tl.tensor
@@ -51,22 +53,63 @@ def open_at(
 
 
 @triton.jit
+def slice_starts(plan: tl.constexpr) -> tl.tensor:
+    """The depths at which a step's blocks begin."""
+    if plan.slices == 1:
+        return 0
+    else:
+        return (tl.arange(0, plan.slices) * plan.block_k)[:, None, None]
+
+
+@triton.jit
+def open_weights(
+    matrix: Matrix, example: tl.tensor, column: tl.tensor, stop: tl.tensor, size: tl.tensor, k: tl.tensor,
+    plan: tl.constexpr,
+) -> Cursor:  # fmt: skip
+    """`plan.block_n` columns from `column` on, in any format."""
+    ACROSS: tl.constexpr = 2 if plan.b_format.bits == 4 and not plan.transpose_b else 1
+    ALONG: tl.constexpr = 2 if plan.b_format.bits == 4 and plan.transpose_b else 1
+    lines = column // ACROSS + tl.arange(0, plan.block_n // ACROSS)[None, :]
+    depths = slice_starts(plan) // ALONG + tl.arange(0, plan.block_k // ALONG)[:, None]
+    stored = open_at(matrix, example, lines, stop // ACROSS, depths, size // ACROSS, k // ALONG, not plan.transpose_b)
+    columns = column + tl.arange(0, plan.block_n)[None, :]
+    return Cursor(stored.pointers, columns, stored.depths, stored.inside, size, k, example, matrix.scales)
+
+
+@triton.jit
 def load(
     cursor: Cursor, shift: tl.tensor, depth: tl.tensor, K_FIRST: tl.constexpr, FORMAT: tl.constexpr, plan: tl.constexpr
 ) -> tl.tensor:
-    """The block that is `shift` lines and `depth` elements of K further on, in the type that is multiplied."""
-    inside = cursor.inside
+    """The block that is `shift` lines and `depth` elements of K further on, in the type that is multiplied.
+
+    Zero points are taken off, and scales are left for `scaled`. Only weights may have 4 bits.
+    """
+    ACROSS: tl.constexpr = 2 if FORMAT.bits == 4 and K_FIRST else 1
+    ALONG: tl.constexpr = 2 if FORMAT.bits == 4 and not K_FIRST else 1
+    inside, shift = cursor.inside, tl.cast(shift, tl.int32)
     if not plan.whole_steps:
-        inside &= cursor.depths < cursor.k - depth
-    pointers = cursor.pointers + _offsets(tl.cast(shift, tl.int32), depth, cursor.size, cursor.k, K_FIRST)
-    return widen(tl.load(pointers, inside, other=0.0), FORMAT).to(plan.dtype)
+        inside &= cursor.depths < (cursor.k - depth) // ALONG
+    offsets = _offsets(shift // ACROSS, depth // ALONG, cursor.size // ACROSS, cursor.k // ALONG, K_FIRST)
+    x = tl.load(cursor.pointers + offsets, inside, other=0.0)
+    if FORMAT.bits == 4:
+        x = nibbles(x, -1 if K_FIRST else -2)
+    x = widen(x, FORMAT)
+    if cursor.scales is not None and cursor.scales.zero_points is not None:
+        x -= _of_block(cursor.scales.zero_points, cursor, shift, depth + slice_starts(plan)).to(tl.float32)
+    return x.to(plan.dtype)
+
+
+@triton.jit
+def _of_block(array: Batched, cursor: Cursor, shift: tl.tensor, depth: tl.tensor) -> tl.tensor:
+    """A block past the end of K repeats the last."""
+    block = (tl.minimum(depth, cursor.k - 1) >> cursor.scales.depth_shift).to(tl.int64)
+    pointers = example_start(array, cursor.example) + scale_offsets(cursor.scales, cursor.lines + shift, cursor.size)
+    return tl.load(pointers + block * cursor.scales.depth_stride)
 
 
 @triton.jit
 def scaled(product: tl.tensor, cursor: Cursor, shift: tl.tensor, depth: tl.tensor) -> tl.tensor:
-    """The product of such a block, times its scales. A block past the end of K repeats the last."""
+    """The product of such a block, times its scales."""
     if cursor.scales is not None:
-        block = (tl.minimum(depth, cursor.k - 1) // SCALE_BLOCK).to(tl.int64)
-        pointers = scale_pointers(cursor.scales, cursor.example, cursor.lines + shift, cursor.size)
-        product *= tl.load(pointers + block * cursor.scales.depth_stride)
+        product *= widen_scale(_of_block(cursor.scales.array, cursor, shift, depth))
     return product

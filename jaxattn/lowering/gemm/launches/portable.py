@@ -10,6 +10,7 @@ from jaxattn.kernels.gemm.portable.kernel import Plan, gemm
 from jaxattn.kernels.gemm.portable.loader import Matrix
 from jaxattn.lowering.gemm.launches.product import BaseProduct, Epilogue
 from jaxattn.lowering.gemm.operands import plain_dtype, values
+from jaxattn.lowering.quantize.operands import in_whole_bytes
 from jaxattn.lowering.runtime.launch import launch
 from jaxattn.lowering.runtime.records import TRITON_TYPES, Output, Stride, compiler_options
 
@@ -20,6 +21,8 @@ class Product(BaseProduct):
         b, halves = weights[0], epilogue.halves
         dtype = a.dtype if problem.native_fp8(arch) else plain_dtype(a, b)
         grid = self._grid(config, config.block_n // halves, halves)
+        sides = 1 if problem.transpose_b else halves // len(weights)
+        stored, b_formats = zip(*(in_whole_bytes(values(x), halves=sides) for x in weights), strict=True)
         plan = Plan(
             block_m=config.block_m,
             block_n=config.block_n // halves,
@@ -31,7 +34,7 @@ class Product(BaseProduct):
             transpose_a=problem.transpose_a,
             transpose_b=problem.transpose_b,
             a_format=formats.of(a.dtype),
-            b_format=formats.of(b.dtype),
+            b_format=b_formats[0],
             dtype=tl.str_to_ty(TRITON_TYPES[dtype], None),
             precision="bf16x3" if dtype == jnp.float32 and not problem.exact else "ieee",
             chiplets=config.chiplets,
@@ -43,7 +46,7 @@ class Product(BaseProduct):
             arch,
             compiler_options(arch, config.warps, config.stages, config.waves_per_eu, config.buffer_loads),
             a=Matrix(self._batched(values(a)), a_scales),
-            b=tuple(Matrix(self._batched(values(x)), scales) for x, scales in zip(weights, b_scales, strict=True)),
+            b=tuple(Matrix(self._batched(x), scales) for x, scales in zip(stored, b_scales, strict=True)),
             sources=epilogue.sources,
             grid=grid._replace(m=Stride(grid.m)) if problem.transpose_a else grid,
             out=out,

@@ -30,6 +30,8 @@ from jaxattn.lowering.runtime.records import Output, Stride
 
 _BAND_ROWS = 2048
 """With about as many columns, a wave of the largest tiles."""
+_ZERO_POINTS = {"uint4": jnp.uint8, "int8": jnp.int32}
+"""What those that a kernel cannot read as they are become."""
 
 
 class Epilogue(NamedTuple):
@@ -144,7 +146,13 @@ class BaseProduct(ABC):
     def _scales(self, x: Any, k_first: bool) -> Scales | None:
         if not isinstance(x, Quantized):
             return None
-        scales, block = x.scales.astype(jnp.float32), x.block[k_first]
+        # Next to FP8 inputs the sm90 kernel may read them, and it takes only fp32.
+        scales = x.scales.astype(jnp.float32) if isinstance(self.operands.a, Quantized) else x.scales
+        block, group, zero_points = x.block[k_first], x.block[not k_first], None
+        if x.zero_points is not None:
+            zero_points = self._batched(
+                x.zero_points.astype(_ZERO_POINTS.get(x.zero_points.dtype.name, x.zero_points.dtype))
+            )
         if x is self.operands.a and self.problem.m > x.shape[-2] and not k_first:
             # The examples' rows have been laid end to end, across the edges of their blocks.
             scales = scales[..., jnp.arange(x.shape[-2]) // (block or x.shape[-2]), :] if block != 1 else scales
@@ -152,4 +160,5 @@ class BaseProduct(ABC):
             scales, block = scales.reshape(*[1] * len(self.batch), self.problem.m, -1), 1
         height, width = scales.shape[-2:]
         strides = (width if height > 1 else 0, 1 if width > 1 else 0)[:: -1 if k_first else 1]
-        return Scales(self._batched(scales), (block or SCALE_BLOCK).bit_length() - 1, *strides)
+        shift, depth_shift = ((size or SCALE_BLOCK).bit_length() - 1 for size in (block, group))
+        return Scales(self._batched(scales), shift, strides[0], strides[1], depth_shift, zero_points)
