@@ -1,6 +1,6 @@
 """What selection knows about one attention call."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.tiles import cdiv
@@ -69,6 +69,10 @@ class AttentionProblem:
         )
         middle = self.q_size // 2
         return max(0, min(middle + upper + 1, self.kv_size) - max(middle + lower, 0))
+
+    def of_any_batch(self) -> "AttentionProblem":
+        """A problem that fills every chip, with sizes so odd that its config is legal for all others."""
+        return replace(self, examples=63, q_size=4095, kv_size=4095, lower=None, upper=None, irregular=True)
 
     def query_tiles(self, rows: int) -> int:
         return self.examples * self.q_heads * cdiv(self.q_size, rows)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jaxattn.configs.attention.decode import DecodeAttention
 from jaxattn.configs.attention.decode_problem import DecodeProblem
 from jaxattn.configs.attention.portable import PortableAttention
 from jaxattn.configs.attention.problem import AttentionProblem
+from jaxattn.configs.selection import Choice
 from jaxattn.kernels.attention.description import ScoreChanges, UserFunction, Visibility
 from jaxattn.lowering.attention import families, fp8, plain
 from jaxattn.lowering.attention.layout import Layout
@@ -80,6 +81,17 @@ class _Forward(Op):
 
     def problem(self, operands: AttentionOperands, call: Call) -> AttentionProblem:
         return _problem(operands, call.batch(operands), call)
+
+    def choose(self, operands: Any, call: Call, arch: Architecture, *, interpreted: bool = False) -> Choice:
+        choice = super().choose(operands, call, arch, interpreted=interpreted)
+        if not call.options.invariant or choice.config is None:
+            return choice
+        if call.config is not None:
+            if isinstance(call.config, DecodeAttention) or cast(Any, call.config).splits > 1:
+                raise ValueError(f"config: batch_invariant=True needs a kernel that splits no keys, got {call.config}")
+            return choice
+        portable_only = interpreted or call.implementation == "portable"
+        return self.registry.select(self.problem(operands, call).of_any_batch(), arch, portable_only=portable_only)
 
     def axes(self, operands: AttentionOperands, call: Call) -> tuple[Any, Any]:
         return _axes(operands), (_TOKENS, _HEADS)

@@ -1,5 +1,6 @@
 """Attention over a batch of sequences."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jaxattn.kernels.attention.description import Visibility
 from jaxattn.lowering.attention.operands import AttentionOperands
 from jaxattn.lowering.primitive import own_rules
 from jaxattn.lowering.quantize.operands import Quantized
-from jaxattn.ops.arguments import Implementation, flag
+from jaxattn.ops.arguments import Implementation, flag, invariant_implementation
 from jaxattn.ops.attention import options as check
 from jaxattn.ops.attention.core import AttentionConfig, attend
 from jaxattn.ops.attention.functions import Functions, MaskFn, ScoreFn
@@ -41,6 +42,7 @@ def flash_attention(
     dropout_key: ArrayLike | None = None,
     return_lse: bool = False,
     deterministic_grad: bool = False,
+    batch_invariant: bool = False,
     implementation: Implementation = None,
     config: AttentionConfig = None,
 ) -> Any:
@@ -72,6 +74,7 @@ def flash_attention(
         dropout_key: One JAX random key, needed if `dropout_rate` is above 0.
         return_lse: Also returns the log of the softmax's denominator: float32, `[..., Sq, Hq]`.
         deterministic_grad: Makes gradients bit-identical from run to run, at some cost in speed.
+        batch_invariant: An example's result is the same, bit for bit, whatever shares its batch.
         implementation: None for the fastest, `"triton"` for a kernel even on CPU, or `"xla"` for plain JAX.
         config: Forces the kernel and tiling of the forward pass, the backward pass, or (as a pair) both.
 
@@ -122,6 +125,8 @@ def flash_attention(
             scores = scores._replace(offset=offset)
     visibility, scores = functions.added_to(visibility, scores, shapes.batch, shapes.q_heads, offset=offset)
     operands = AttentionOperands.of(queries, kv, visibility, scores)
+    options = replace(options, invariant=flag("batch_invariant", batch_invariant))
+    implementation = invariant_implementation(options.invariant, implementation)
     return attend(operands, options, flag("return_lse", return_lse), implementation, config)
 
 
