@@ -61,7 +61,8 @@ def rule(problem: AppendProblem, arch: Architecture) -> Choice:
     slots, counts = problem.layout.slots, warp_counts(arch)
     rows = power_of_two(problem.length) * power_of_two(problem.kv_heads)
     if rows <= MAX_ROWS and rows * slots <= _ONE_TILE:
-        warps = min(max(rows * slots // (2 * arch.wave_size), counts[0]), 16)
+        # Many threads share the sines, but a head stays in one warp, whose pairs then meet without a barrier.
+        warps = min(max(rows * slots // max(2 * arch.wave_size, slots), counts[0]), 16)
         return Choice(AppendConfig(rows, warps), "one thread block a sequence, which updates its length in place")
     warps = min(max(4, slots // (8 * arch.wave_size)), 16)
     return Choice(AppendConfig(min(max(8 * warps * arch.wave_size // slots, 1), MAX_ROWS), warps), "16-byte loads")
