@@ -27,14 +27,12 @@ class Format(NamedTuple):
     largest: float
     native: tuple[str, ...]
     """Patterns for the names of the architectures that convert it in hardware."""
+    integer: bool = False
+    """A field, since a kernel sees no properties of a record that lies inside another."""
 
     @property
     def dtype(self) -> np.dtype:
         return np.dtype(self.name)
-
-    @property
-    def integer(self) -> bool:
-        return "int" in self.name
 
     def nbytes(self, count: int) -> int:
         return -(-count * self.bits // 8)
@@ -48,7 +46,7 @@ FORMATS: dict[str, Format] = {}
 
 def _define(name: str, *native: str) -> Format:
     limits = ml_dtypes.iinfo(name) if "int" in name else ml_dtypes.finfo(name)
-    FORMATS[name] = Format(name, limits.bits, float(limits.max), native)
+    FORMATS[name] = Format(name, limits.bits, float(limits.max), native, "int" in name)
     return FORMATS[name]
 
 
