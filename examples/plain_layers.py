@@ -23,6 +23,10 @@ class PlainLlama(Llama):
         for block in self.blocks:
             block.mlp.merge_gate()
 
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        """Rounded to the model's dtype first, which XLA runs fastest."""
+        return (hidden @ self.embed.embedding[...].astype(hidden.dtype).T).astype(jnp.float32)
+
     def init_cache(self, batch: int, max_length: int, dtype: Any = None, **options: Any) -> None:
         super().init_cache(batch, max_length, dtype, **options)
         self.lengths = nnx.Cache(jnp.zeros((), jnp.int32))
