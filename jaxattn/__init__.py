@@ -21,6 +21,7 @@ from jaxattn.ops.attention.merge import merge_attention
 from jaxattn.ops.attention.paged import paged_attention, sparse_attention
 from jaxattn.ops.attention.ring import ring_attention
 from jaxattn.ops.attention.varlen import flash_attention_varlen
+from jaxattn.ops.experts.ragged import ragged_dot
 from jaxattn.ops.gemm import gemm
 from jaxattn.ops.loss import linear_cross_entropy
 from jaxattn.ops.mlp.dense import mlp
@@ -67,6 +68,7 @@ __all__ = [
     "paged_attention",
     "qk_norm_rope_quant",
     "quantize",
+    "ragged_dot",
     "ring_attention",
     "rms_norm",
     "rope",

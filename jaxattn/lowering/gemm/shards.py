@@ -39,13 +39,13 @@ def product(operands: GemmOperands, call: Call, division: Division, run: Run) ->
         # The epilogue waits for the other devices, and the result is still rounded once.
         bare = replace(call, options=options.bare(jnp.float32))
         totals = [plain.biased(run(each._replace(bias=None), bare)[0], each.bias) for each in operands.products()]
-        first, *rest = plain.activated([_paired(totals[0], division)] if halves_apart else totals, operands, options)
+        first, *rest = plain.activated([paired(totals[0], division)] if halves_apart else totals, operands, options)
     else:
         first, *rest = run(operands, call)
-    return [_in_order(first, division) if cut_across and options.joined else first, *rest]
+    return [in_order(first, division) if cut_across and options.joined else first, *rest]
 
 
-def _paired(x: jax.Array, division: Division) -> jax.Array:
+def paired(x: jax.Array, division: Division) -> jax.Array:
     """Trades half-shards, so that device `i` of `n` holds numbers `i` and `n + i`: a gate, and what it multiplies."""
     parts, held = division.parts("n"), jnp.split(x, 2, -1)
 
@@ -57,8 +57,8 @@ def _paired(x: jax.Array, division: Division) -> jax.Array:
     return jnp.concatenate([fetched(0), fetched(parts)], -1)
 
 
-def _in_order(x: jax.Array, division: Division) -> jax.Array:
-    """Undoes `_paired`."""
+def in_order(x: jax.Array, division: Division) -> jax.Array:
+    """Undoes `paired`."""
     parts, held = division.parts("n"), jnp.split(x, 2, -1)
 
     def fetched(slot: int) -> jax.Array:

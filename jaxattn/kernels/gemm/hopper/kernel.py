@@ -45,28 +45,36 @@ def _multiply(
 
 
 @gluon.jit
-def gemm_sm90(
-    a: tma.tensor_descriptor, b: gl.tuple, scales: BothScales, inputs: gl.tuple, sources: Sources, grid: Grid,
-    out: gl.tuple, EPILOGUE: gl.constexpr, FUNCTION: gl.constexpr, plan: gl.constexpr,
-) -> None:  # fmt: skip
+def make_buffers(
+    a: tma.tensor_descriptor, b: gl.tuple, sources: Sources, out: gl.tuple, ARRIVALS: gl.constexpr, plan: gl.constexpr
+) -> tuple:
+    """The queue, whose items are full after so many arrivals, the feed, and each band's staging buffer."""
     BANDS: gl.constexpr = (plan.block_m + ROWS - 1) // ROWS
     a_buffers, staging = (), ()
     for _ in gl.static_range(BANDS):
         a_buffers += (_allocate_operand(a.dtype, ROWS, plan.transpose_a, plan),)
         if plan.staged:
-            staging += (_allocate(out[0].dtype, 2, ROWS, out[0].block_shape[2]),)
+            staging += (_allocate(out[0].dtype, 2, ROWS, out[0].block_shape[-1]),)
     if plan.side_by_side:
         b_buffers = [_allocate_operand(a.dtype, 2 * plan.block_n, not plan.transpose_b, plan)]
     else:
-        b_buffers = [_allocate(part.dtype, plan.stages, part.block_shape[0], part.block_shape[1]) for part in b]
-    queue = Queue(make_ring(plan.stages, 1, WARPGROUP * BANDS), a_buffers, b_buffers)
+        b_buffers = [_allocate(part.dtype, plan.stages, part.block_shape[-2], part.block_shape[-1]) for part in b]
+    queue = Queue(make_ring(plan.stages, ARRIVALS, WARPGROUP * BANDS), a_buffers, b_buffers)
     lent = ()
     for band in gl.static_range(BANDS if len(sources.descriptors) else 0):
         lent += (
             a_buffers[band].reinterpret(sources.descriptors[0].dtype, [plan.stages, ROWS, PIECE], shared_layout(PIECE)),
         )
-    feed = Feed(queue.ring, lent)
-    if BANDS == 1:
+    return queue, Feed(queue.ring, lent), staging
+
+
+@gluon.jit
+def gemm_sm90(
+    a: tma.tensor_descriptor, b: gl.tuple, scales: BothScales, inputs: gl.tuple, sources: Sources, grid: Grid,
+    out: gl.tuple, EPILOGUE: gl.constexpr, FUNCTION: gl.constexpr, plan: gl.constexpr,
+) -> None:  # fmt: skip
+    queue, feed, staging = make_buffers(a, b, sources, out, 1, plan)
+    if len(queue.a) == 1:
         gl.warp_specialize(
             [
                 (_multiply, (queue, scales, inputs, sources, feed, grid, out, staging, EPILOGUE, FUNCTION, 0, plan)),

@@ -2,6 +2,7 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from jaxattn.kernels.gemm.hopper.records import (
@@ -19,6 +20,11 @@ from jaxattn.kernels.pipeline import reserve, stage
 
 _PREFETCHED_ROWS = gl.constexpr(8)
 """In each of a tile's last steps. Any earlier L2 might drop them, and all at once they would delay the operands."""
+_PREFETCH = gl.constexpr("{ .reg .pred p; elect.sync _|p, -1; @p cp.async.bulk.prefetch.L2.global [$0], $1; }")
+_PREFETCH_BY_FIRST_WARP = gl.constexpr(
+    "{ .reg .pred p; .reg .b32 t; elect.sync _|p, -1; mov.b32 t, %tid.x; and.b32 t, t, 96; setp.eq.and.b32 p, t, 0, p;"
+    " @p cp.async.bulk.prefetch.L2.global [$0], $1; }"
+)
 
 
 @gluon.constexpr_function
@@ -27,7 +33,7 @@ def _step_bytes(a: tma.tensor_descriptor, b: tuple, bands: int) -> int:
 
 
 @gluon.jit
-def _part_buffer(queue: Queue, n: gl.tensor, PART: gl.constexpr, plan: gl.constexpr) -> gl.shared_memory_descriptor:
+def part_buffer(queue: Queue, n: gl.tensor, PART: gl.constexpr, plan: gl.constexpr) -> gl.shared_memory_descriptor:
     if plan.side_by_side:
         return stage(queue.b[0], n).slice(PART * plan.block_n, plan.block_n, dim=0 if plan.transpose_b else 1)
     else:
@@ -35,21 +41,18 @@ def _part_buffer(queue: Queue, n: gl.tensor, PART: gl.constexpr, plan: gl.conste
 
 
 @gluon.jit
-def _prefetch(sources: gl.tuple, tile: Tile, step: gl.tensor, grid: Grid, plan: gl.constexpr) -> None:
+def prefetch(sources: gl.tuple, tile: Tile, step: gl.tensor, grid: Grid, plan: gl.constexpr) -> None:
     first = tile.row + (tile.stop - 1 - step) * _PREFETCHED_ROWS
     stop = gl.minimum(first + _PREFETCHED_ROWS, gl.minimum(tile.row + plan.block_m, tile.row_stop))
     size = gl.minimum(plan.block_n, grid.n - tile.column) * (sources[0].dtype.element_ty.primitive_bitwidth // 8)
     for row in range(first, stop):
         for i in gl.static_range(len(sources)):
-            gl.inline_asm(
-                "{ .reg .pred p; elect.sync _|p, -1; @p cp.async.bulk.prefetch.L2.global [$0], $1; }",
-                "l,r",
-                [sources[i] + (gl.cast(row, gl.int64) * grid.n + tile.column), size],
-            )
+            start = sources[i] + (gl.cast(row, gl.int64) * grid.n + tile.column)
+            gl.inline_asm(_PREFETCH if gl.num_warps() == 1 else _PREFETCH_BY_FIRST_WARP, "l,r", [start, size])
 
 
 @gluon.jit
-def _feed_rows(sources: gl.tuple, feed: Feed, n: gl.tensor, tile: Tile, grid: Grid, plan: gl.constexpr) -> gl.tensor:
+def feed_rows(sources: gl.tuple, feed: Feed, n: gl.tensor, tile: Tile, grid: Grid, plan: gl.constexpr) -> gl.tensor:
     """A band for each of the feed's buffers, in the order of the epilogue. Returns the number of the next item."""
     for part in gl.static_range(len(plan.widths)):
         for piece in range(plan.widths[part] // PIECE):
@@ -58,6 +61,8 @@ def _feed_rows(sources: gl.tuple, feed: Feed, n: gl.tensor, tile: Tile, grid: Gr
                 barrier = reserve(feed.ring, n, len(feed.buffers) * sources[i].block_type.nbytes)
                 for band in gl.static_range(len(feed.buffers)):
                     tma.async_load(sources[i], [tile.row + band * ROWS, column], barrier, stage(feed.buffers[band], n))
+                if gl.num_warps() > 1:  # The threads of a loader that gathers all sign for each item.
+                    async_copy.mbarrier_arrive(barrier, increment_count=False)
                 n += 1
     return n
 
@@ -80,14 +85,14 @@ def load(
             for part in gl.static_range(len(b)):
                 column = first_column(tile, grid, part, plan)
                 place = [column, depth] if plan.transpose_b else [depth, column]
-                tma.async_load(b[part], place, barrier, _part_buffer(queue, n, part, plan))
+                tma.async_load(b[part], place, barrier, part_buffer(queue, n, part, plan))
             for band in gl.static_range(len(queue.a)):
                 row, buffer = tile.row + band * ROWS, stage(queue.a[band], n)
                 if plan.block_m < ROWS:  # The other rows hold anything. Their products are never stored.
                     buffer = buffer.slice(0, plan.block_m)
                 tma.async_load(a, [depth, row] if plan.transpose_a else [row, depth], barrier, buffer)
             if plan.prefetch:
-                _prefetch(sources.pointers, tile, step, grid, plan)
+                prefetch(sources.pointers, tile, step, grid, plan)
             n += 1
         if len(feed.buffers):
-            n = _feed_rows(sources.descriptors, feed, n, tile, grid, plan)
+            n = feed_rows(sources.descriptors, feed, n, tile, grid, plan)

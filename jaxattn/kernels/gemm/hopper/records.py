@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from jaxattn.kernels.gemm.scales import scale_pointers
 from jaxattn.kernels.gemm.scheduler import Grid, Tile
@@ -13,6 +14,8 @@ ROWS = gl.constexpr(64)
 """Of a band."""
 PIECE = gl.constexpr(64)
 """Columns of a tile that is fed to the epilogue."""
+RAGGED_ROWS = gl.constexpr(2**30)
+"""The height of a ragged descriptor: see `coordinates`."""
 
 
 class Plan(NamedTuple):
@@ -78,6 +81,21 @@ class BothScales(NamedTuple):
 def numbers(start: gl.tensor, like: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
     """Counts along one axis of a product, in its layout."""
     return start + gl.arange(0, like.shape[AXIS], gl.SliceLayout(1 - AXIS, like.type.layout))
+
+
+@gluon.jit
+def coordinates(
+    matrices: tma.tensor_descriptor, slab: gl.tensor, row: gl.tensor, row_stop: gl.tensor, column: gl.tensor
+) -> tuple:
+    """Of a block, in a descriptor that is `[slabs, rows, columns]` or *ragged*.
+
+    A ragged one is entered so that `row_stop` is its edge, where the copy engine stops storing and starts to load zeros.
+    Two more axes move the address back: the first by -RAGGED_ROWS rows, wrapping at 64 bits.
+    """
+    if len(matrices.block_shape) == 3:
+        return slab, row, column
+    else:
+        return RAGGED_ROWS, row_stop, slab, RAGGED_ROWS - row_stop + row, column
 
 
 @gluon.jit

@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from jaxattn.kernels.gemm.epilogue import Block, cut, fetched, store, with_tiles
-from jaxattn.kernels.gemm.hopper.records import ROWS, Feed, first_column, numbers
+from jaxattn.kernels.gemm.hopper.records import ROWS, Feed, coordinates, first_column, numbers
 from jaxattn.kernels.gemm.scheduler import Grid, Tile
 from jaxattn.kernels.pipeline import await_full, release, stage
 
@@ -52,7 +52,7 @@ def _store_staged(
         tma.store_wait(staging.shape[0] - 1)
         buffer.store(chunks[i])
         fence_async_shared()
-        tma.async_store(out, [place[0], place[1], place[2] + i * staging.shape[2]], buffer)
+        tma.async_store(out, place[:-1] + (place[-1] + i * staging.shape[2],), buffer)
     return stored + len(chunks)
 
 
@@ -65,10 +65,10 @@ def _store(
     for i in gl.static_range(len(results)):
         if plan.staged == 0 or i - JOINED >= plan.staged:
             store(outlet.out, results, i, block, place[0], grid.m)
-        elif JOINED and i < 2:
-            stored = _store_staged(results[i], outlet.out[0], outlet.staging[0], (i, place[1], place[2]), stored)
         else:
-            stored = _store_staged(results[i], outlet.out[i - JOINED], outlet.staging[0], place, stored)
+            out = outlet.out[0 if JOINED and i < 2 else i - JOINED]
+            at = coordinates(out, i if JOINED and i < 2 else place[0], place[1], block.row_stop, place[2])
+            stored = _store_staged(results[i], out, outlet.staging[0], at, stored)
     return stored
 
 
@@ -84,7 +84,7 @@ def finish_band(
             row, column = tile.row + BAND * ROWS, first_column(tile, grid, part, plan) + piece * plan.piece
             block = _block(tile, row, column, pieces[0][piece], grid, plan)
             if len(outlet.feed.buffers) == 0:
-                block = fetched(block, outlet.sources, grid.m)
+                block = fetched(block, outlet.sources, 0)  # Each source is one matrix.
             else:
                 block = with_tiles(block, _received(outlet.feed, fed, pieces[0][piece], len(outlet.sources)))
                 fed += len(outlet.sources)

@@ -60,6 +60,32 @@ def _main_loop(a: Cursor, b: tl.tuple, tile: Tile, n: tl.tensor, plan: tl.conste
 
 
 @triton.jit
+def product(
+    a: Matrix, b: tl.tuple, tile: Tile, rows: tl.tensor, height: tl.tensor, grid: Grid, plan: tl.constexpr
+) -> tuple:
+    """The sums of the tile's columns, for some `rows` of `a`. It has `height`, and any others give zeros."""
+    depths, width = slice_starts(plan) + tl.arange(0, plan.block_k)[None, :], plan.halves // len(b) * grid.n
+    x = open_at(a, tile.example, rows[:, None], height, depths, height, grid.k, plan.transpose_a)
+    w = [open_weights(y, tile.example, tile.column, grid.n, width, grid.k, plan) for y in b]
+    return _main_loop(x, w, tile, grid.n, plan)
+
+
+@triton.jit
+def finish(
+    sums: tl.tuple, tile: Tile, rows: tl.tensor, inputs: tl.tuple, sources: tl.tuple, m: tl.tensor, n: tl.tensor,
+    out: tl.tuple, EPILOGUE: tl.constexpr, FUNCTION: tl.constexpr, plan: tl.constexpr,
+) -> None:  # fmt: skip
+    """Runs the epilogue, and stores its results. The matrices of `sources` and `out` lie `m` rows apart."""
+    pieces = [cut(half, plan.piece) for half in sums]
+    for piece in tl.static_range(len(pieces[0])):
+        columns = tile.column + piece * plan.piece + tl.arange(0, plan.piece)
+        block = fetched(Block(tile.example, rows, columns, tile.row_stop, n, ()), sources, m)
+        results = EPILOGUE([half[piece] for half in pieces], block, inputs, FUNCTION)
+        for i in tl.static_range(len(results)):
+            store(out, results, i, block, tile.slab, m)
+
+
+@triton.jit
 def gemm(
     a: Matrix, b: tl.tuple, inputs: tl.tuple, sources: tl.tuple, grid: Grid, out: tl.tuple, EPILOGUE: tl.constexpr,
     FUNCTION: tl.constexpr, plan: tl.constexpr,
@@ -67,14 +93,5 @@ def gemm(
     """`b` has one `Matrix`, or one for each half."""
     tile = locate(chiplet_order(plan.chiplets), grid, plan.block_m, plan.block_n)
     rows = tile.row + tl.arange(0, plan.block_m)
-    a_depths = slice_starts(plan) + tl.arange(0, plan.block_k)[None, :]
-    width = plan.halves // len(b) * grid.n
-    x = open_at(a, tile.example, rows[:, None], tile.row_stop, a_depths, grid.m, grid.k, plan.transpose_a)
-    w = [open_weights(y, tile.example, tile.column, grid.n, width, grid.k, plan) for y in b]
-    pieces = [cut(sums, plan.piece) for sums in _main_loop(x, w, tile, grid.n, plan)]
-    for piece in tl.static_range(len(pieces[0])):
-        columns = tile.column + piece * plan.piece + tl.arange(0, plan.piece)
-        block = fetched(Block(tile.example, rows, columns, tile.row_stop, grid.n, ()), sources, grid.m)
-        results = EPILOGUE([half[piece] for half in pieces], block, inputs, FUNCTION)
-        for i in tl.static_range(len(results)):
-            store(out, results, i, block, tile.slab, grid.m)
+    sums = product(a, b, tile, rows, grid.m, grid, plan)
+    finish(sums, tile, rows, inputs, sources, grid.m, grid.n, out, EPILOGUE, FUNCTION, plan)

@@ -21,6 +21,12 @@ from jaxattn.lowering.runtime.records import Descriptor, Output
 
 class Product(BaseProduct):
     def multiply(self, config: HopperGemm, epilogue: Epilogue, out: tuple[Output, ...]) -> list[jax.Array]:
+        arguments = self.arguments(config, epilogue, out)
+        # The fewest programs that need no more waves: they finish together, and contend less.
+        programs = cdiv(arguments["grid"].total, cdiv(arguments["grid"].total, self.arch.units))
+        return launch(gemm_sm90, programs, self.arch, {"num_warps": 4}, **arguments)
+
+    def arguments(self, config: HopperGemm, epilogue: Epilogue, out: tuple[Output, ...]) -> dict[str, Any]:
         problem, weights, first, halves = self.problem, self.operands.weights, out[0], epilogue.halves
         widths = config.widths(problem, halves)
         grid, rows = self._grid(config, sum(widths), halves), min(config.block_m, ROWS.value)
@@ -52,12 +58,7 @@ class Product(BaseProduct):
             order = -1 if k_first else 1
             return _descriptor(values(x), (size, problem.k)[::order], (lines, config.block_k)[::order])
 
-        return launch(
-            gemm_sm90,
-            # The fewest programs that need no more waves: they finish together, and contend less.
-            cdiv(grid.total, cdiv(grid.total, self.arch.units)),
-            self.arch,
-            {"num_warps": 4},
+        return dict(
             a=matrix(self.operands.a, rows, problem.m, problem.transpose_a),
             b=tuple(
                 matrix(weights[half % len(weights)], width, problem.n // len(weights), not problem.transpose_b)

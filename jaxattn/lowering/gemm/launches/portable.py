@@ -1,5 +1,7 @@
 """The portable GEMM kernel's launch."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import triton.language as tl
@@ -17,6 +19,13 @@ from jaxattn.lowering.runtime.records import TRITON_TYPES, Output, Stride, compi
 
 class Product(BaseProduct):
     def multiply(self, config: PortableGemm, epilogue: Epilogue, out: tuple[Output, ...]) -> list[jax.Array]:
+        arguments = self.arguments(config, epilogue, out)
+        return launch(gemm, arguments["grid"].total, self.arch, self.compiler_options(config), **arguments)
+
+    def compiler_options(self, config: PortableGemm) -> dict[str, int]:
+        return compiler_options(self.arch, config.warps, config.stages, config.waves_per_eu, config.buffer_loads)
+
+    def arguments(self, config: PortableGemm, epilogue: Epilogue, out: tuple[Any, ...]) -> dict[str, Any]:
         problem, arch, a, weights = self.problem, self.arch, self.operands.a, self.operands.weights
         b, halves = weights[0], epilogue.halves
         dtype = a.dtype if problem.native_fp8(arch) else plain_dtype(a, b)
@@ -40,11 +49,7 @@ class Product(BaseProduct):
             chiplets=config.chiplets,
         )
         a_scales, b_scales = self._both_scales()
-        return launch(
-            gemm,
-            grid.total,
-            arch,
-            compiler_options(arch, config.warps, config.stages, config.waves_per_eu, config.buffer_loads),
+        return dict(
             a=Matrix(self._batched(values(a)), a_scales),
             b=tuple(Matrix(self._batched(x), scales) for x, scales in zip(stored, b_scales, strict=True)),
             sources=epilogue.sources,

@@ -1,0 +1,120 @@
+"""The schedulers of ragged products, in which each *group* is a run of the rows of `a`.
+
+A small kernel first turns the groups' sizes into a table. With *ragged rows* a group has weights of its own, and the
+table has an entry for each tile's rows. With *ragged K*, as in the gradient of those weights, the product sums over a
+group's rows, and the table lists the groups from the largest down. An entry is four integers. The first entry holds the
+number of the others, and where the last group ends.
+"""
+
+import triton
+import triton.language as tl
+
+from jaxattn.kernels.gemm.scheduler import Grid, Tile, locate
+
+ENTRY = tl.constexpr(4)
+ENTRIES = tl.constexpr(32)
+"""That one program writes."""
+_GROUPS = tl.constexpr(128)
+"""That it reads at a time."""
+
+
+@triton.jit
+def _sizes(sizes: tl.tensor, numbers: tl.tensor, groups: tl.tensor) -> tl.tensor:
+    """In 64 bits, for their sums."""
+    return tl.maximum(tl.load(sizes + numbers, numbers < groups, 0), 0).to(tl.int64)
+
+
+@triton.jit
+def _write(table: tl.tensor, entries: tl.tensor, fields: tl.tuple, mask: tl.tensor) -> None:
+    for i in tl.static_range(len(fields)):
+        tl.store(table + entries.to(tl.int64) * ENTRY + i, fields[i].to(tl.int32), mask)
+
+
+@triton.jit
+def list_row_tiles(
+    sizes: tl.tensor, groups: tl.tensor, m: tl.tensor, block_m: tl.tensor, band: tl.tensor, table: tl.tensor
+) -> None:
+    """A group's tiles are cut into even bands of at most `band`, which are walked as in a dense product.
+
+    An entry has its group, and its band's first row, end and first entry.
+    """
+    entries = tl.program_id(0) * ENTRIES + tl.arange(0, ENTRIES)
+    nothing = tl.zeros([ENTRIES], tl.int32)
+    found, end, count = (nothing, nothing, nothing, nothing), tl.cast(0, tl.int32), tl.cast(0, tl.int32)
+    for first in range(0, groups, _GROUPS):
+        numbers = first + tl.arange(0, _GROUPS)
+        own = _sizes(sizes, numbers, groups)
+        totals = end + tl.cumsum(own, 0)
+        starts, stops = tl.minimum(totals - own, m).to(tl.int32), tl.minimum(totals, m).to(tl.int32)
+        tiles = tl.cdiv(stops - starts, block_m)
+        tops = count + tl.cumsum(tiles, 0) - tiles
+        holds = (tops[None, :] <= entries[:, None]) & (entries[:, None] < (tops + tiles)[None, :])
+        fields, summed = (numbers, starts, stops, tops), ()
+        for i in tl.static_range(ENTRY):
+            summed += (found[i] + tl.sum(tl.where(holds, fields[i][None, :], 0), 1),)
+        found, end, count = summed, tl.max(stops), count + tl.sum(tiles)
+    group, start, stop, top = found
+    length = tl.maximum(tl.cdiv(stop - start, block_m), 1)
+    height = tl.cdiv(length, tl.cdiv(length, band))
+    above = (entries - top) // height * height
+    start += above * block_m
+    _write(table, 1 + entries, (group, start, tl.minimum(stop, start + height * block_m), top + above), entries < count)
+    _write(table, tl.program_id(0), (count, end), tl.program_id(0) == 0)
+
+
+@triton.jit
+def list_groups(sizes: tl.tensor, groups: tl.tensor, m: tl.tensor, table: tl.tensor) -> None:
+    """An entry has its group, and that group's first row and end."""
+    listed = tl.program_id(0) * ENTRIES + tl.arange(0, ENTRIES)
+    size = _sizes(sizes, listed, groups)
+    start, rank = tl.zeros([ENTRIES], tl.int64), tl.zeros([ENTRIES], tl.int32)
+    for first in range(0, groups, _GROUPS):
+        numbers = first + tl.arange(0, _GROUPS)
+        other, earlier = _sizes(sizes, numbers, groups)[None, :], numbers[None, :] < listed[:, None]
+        start += tl.sum(tl.where(earlier, other, 0), 1)
+        rank += tl.sum(((other > size[:, None]) | ((other == size[:, None]) & earlier)).to(tl.int32), 1)
+    _write(table, 1 + rank, (listed, tl.minimum(start, m), tl.minimum(start + size, m)), listed < groups)
+
+
+@triton.jit
+def _entry(table: tl.tensor, number: tl.tensor, FIELDS: tl.constexpr) -> tuple:
+    fields = ()
+    for i in tl.static_range(FIELDS):
+        fields += (tl.load(table + (1 + number).to(tl.int64) * ENTRY + i),)
+    return fields
+
+
+@triton.jit
+def tile_count(table: tl.tensor, grid: Grid, plan: tl.constexpr) -> tl.tensor:
+    if plan.transpose_a:
+        return grid.total
+    else:
+        return tl.load(table) * grid.column_tiles
+
+
+@triton.jit
+def locate_in_groups(index: tl.tensor, table: tl.tensor, grid: Grid, plan: tl.constexpr) -> tuple:
+    """A tile, whose example is its group, and the range that it sums over. An empty range still takes one step."""
+    zero = tl.cast(0, tl.int32)
+    if plan.transpose_a:
+        tile = locate(index, grid, plan.block_m, plan.block_n)
+        group, start, stop = _entry(table, tile.example, 3)
+        steps = tl.maximum(tl.cdiv(stop - start, plan.block_k), 1)
+        return Tile(group, group, tile.row, grid.m, tile.column, zero, steps), start, stop
+    else:
+        group, start, stop, top = _entry(table, index // grid.column_tiles, ENTRY)
+        height, index = tl.cdiv(stop - start, plan.block_m), index - top * grid.column_tiles
+        row, column = start + index % height * plan.block_m, index // height * plan.block_n
+        return Tile(group, zero, row, stop, column, zero, grid.steps), zero, grid.k
+
+
+@triton.jit
+def tail_count(table: tl.tensor, grid: Grid, plan: tl.constexpr) -> tl.tensor:
+    """The tiles of the rows past the last group."""
+    return tl.cdiv(grid.m - tl.load(table + 1), plan.block_m) * grid.column_tiles
+
+
+@triton.jit
+def locate_in_tail(index: tl.tensor, table: tl.tensor, grid: Grid, plan: tl.constexpr) -> Tile:
+    zero, row = tl.cast(0, tl.int32), tl.load(table + 1) + index // grid.column_tiles * plan.block_m
+    return Tile(zero, zero, row, grid.m, index % grid.column_tiles * plan.block_n, zero, zero)

@@ -1,0 +1,1 @@
+"""The primitives of a mixture of experts and of its gradient."""

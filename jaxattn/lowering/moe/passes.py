@@ -1,0 +1,116 @@
+"""The forward and backward passes, for one example on one device.
+
+Tokens are never copied into their experts' order: the products that need them pick their rows as they load.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxattn.lowering.moe.operands import Forward, GradOperands, Kept, MoeOperands, merged
+from jaxattn.lowering.moe.plain import Routing, by_slot
+from jaxattn.lowering.moe.steps import Steps
+from jaxattn.lowering.ragged.derivatives import ONES
+from jaxattn.lowering.ragged.operands import RaggedOperands, RaggedOptions
+
+type Product = tuple[RaggedOperands, RaggedOptions]
+
+
+def routed(operands: MoeOperands, steps: Steps) -> Routing:
+    return steps.route(operands.experts, operands.weights, operands.down.shape[0])
+
+
+def up_product(operands: MoeOperands, routing: Routing, steps: Steps) -> Product:
+    operands = merged(operands, steps.options.transposed)
+    fields = {"a_rows": routing.tokens, "bias": operands.up_bias, "arrays": operands.arrays}
+    return steps.product(operands.x, operands.up, routing.sizes, False, fields, activation=steps.options.activation)
+
+
+def forward(operands: MoeOperands, steps: Steps) -> Forward:
+    routing = routed(operands, steps)
+    outputs = steps.multiply(*up_product(operands, routing, steps))
+    [results] = steps.multiply(
+        *steps.product(outputs[0], operands.down, routing.sizes, False, {"bias": operands.down_bias})
+    )
+    y = steps.combine(results, routing.rows, operands.weights)
+    kept = tuple(x.reshape(*operands.experts.shape, x.shape[1]) for x in outputs[not steps.options.keeps_value :])
+    return Forward(y, Kept(kept, jnp.int32(1)) if kept else None)
+
+
+def hidden_product(operands: GradOperands, routing: Routing, steps: Steps) -> Product:
+    """Gives the gradient of the up product, the hidden array times the weights, and the weights' gradient."""
+    primals, options = operands.primals, steps.options
+    sources = tuple(jax.lax.collapse(x, 0, 2) for x in operands.kept.arrays)
+    fields = {"a_rows": routing.tokens, "weights": routing.weights, "sources": sources, "arrays": primals.arrays}
+    epilogue = {"activation": options.backward, "sources": len(sources), "joined": options.halves == 2}
+    return steps.product(operands.cotangent, primals.down, routing.sizes, True, fields, **epilogue)
+
+
+def _refreshed(operands: GradOperands, routing: Routing, steps: Steps) -> Kept:
+    """Unless it is stale, the product has no rows to work on, and leaves what was kept as it is."""
+    kept, function = operands.kept, steps.options.activation.function
+    product, options = up_product(operands.primals, routing, steps)
+    into = tuple(jax.lax.collapse(x, 0, 2) for x in kept.arrays)
+    activation = replace(options.activation, function=function.giving(function.outputs[-len(into) :]))
+    arrays = steps.multiply(
+        product._replace(sizes=jnp.where(kept.parts == 1, 0, routing.sizes), into=into),
+        replace(options, activation=activation, out_dtype=into[0].dtype),
+    )
+    return Kept(tuple(x.reshape(like.shape) for x, like in zip(arrays, kept.arrays, strict=True)), jnp.int32(1))
+
+
+def backward(operands: GradOperands, steps: Steps) -> MoeOperands:
+    primals, dy, options = operands.primals, operands.cotangent, steps.options
+    x, up, dtype = primals.x, merged(primals, options.transposed).up, primals.x.dtype
+    routing = routed(primals, steps)
+    if options.checked:
+        operands = operands._replace(kept=_refreshed(operands, routing, steps))
+    # Only if the forward pass ran on several devices, and what it kept was then moved to one.
+    spoilt = jnp.where(operands.kept.parts == 1, 0, jnp.nan).astype(jnp.float32)
+    weighted = routing._replace(weights=routing.weights + spoilt)
+    dz, hidden, dots = steps.multiply(*hidden_product(operands, weighted, steps))
+
+    def of_matrices(inputs: jax.Array, outputs: jax.Array, picked: int) -> jax.Array:
+        order = -1 if options.transposed else 1
+        rows = {("a_rows", "b_rows")[::order][picked]: routing.tokens}
+        return steps.summed(*(inputs, outputs)[::order], routing.sizes, dtype, **rows)
+
+    def of_x() -> jax.Array:
+        return steps.combine(steps.multiply(*steps.product(dz, up, routing.sizes, True, {}))[0], routing.rows, None)
+
+    def of_up_bias() -> jax.Array:
+        sums = steps.summed(jnp.ones((len(dz), ONES), dtype), dz, routing.sizes, primals.up_bias.dtype)
+        return sums[:, 0].reshape(primals.up_bias.shape)
+
+    gradients = {
+        "x": of_x,
+        "up": lambda: of_matrices(x, dz, 0).reshape(primals.up.shape),
+        "down": lambda: of_matrices(hidden, dy, 1),
+        "weights": lambda: by_slot(dots, routing.rows) + _through_down_bias(primals, dy) + spoilt,
+        "up_bias": of_up_bias,
+        "down_bias": lambda: _of_down_bias(primals, dy),
+    }
+    return MoeOperands._make(gradients[name]() if name in options.wanted else None for name in MoeOperands._fields)
+
+
+def _chosen(operands: MoeOperands) -> jax.Array:
+    """`[T, top, E]`."""
+    return operands.experts[..., None] == jnp.arange(operands.down.shape[0])
+
+
+def _fp32_dot(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.dot(a, b, precision="highest", preferred_element_type=jnp.float32)
+
+
+def _through_down_bias(operands: MoeOperands, dy: jax.Array) -> Any:
+    if operands.down_bias is None:
+        return 0
+    return jnp.where(_chosen(operands), _fp32_dot(dy, operands.down_bias.T)[:, None], 0).sum(2)
+
+
+def _of_down_bias(operands: MoeOperands, dy: jax.Array) -> jax.Array:
+    chosen = _chosen(operands)
+    shares = jnp.where(chosen, operands.weights[..., None], 0).sum(1)
+    return _fp32_dot(shares.T, jnp.where(chosen.any((1, 2))[:, None], dy, 0)).astype(operands.down_bias.dtype)

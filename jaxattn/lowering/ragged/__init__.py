@@ -1,0 +1,1 @@
+"""The primitive of ragged products."""

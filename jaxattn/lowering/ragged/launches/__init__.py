@@ -1,0 +1,1 @@
+"""The launches of the ragged kernels. These modules import Triton."""

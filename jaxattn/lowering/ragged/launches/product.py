@@ -1,0 +1,90 @@
+"""What both families' ragged launches add to a dense product's: the table of groups, and the place of each's arrays."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxattn.configs.architectures import Architecture
+from jaxattn.configs.gemm import GemmConfig
+from jaxattn.configs.ragged import RaggedProblem
+from jaxattn.configs.tiles import cdiv
+from jaxattn.kernels.batch import Batched
+from jaxattn.kernels.gemm.groups import ENTRIES, ENTRY, list_groups, list_row_tiles
+from jaxattn.kernels.gemm.ragged_epilogues import WeightedInputs, weighted
+from jaxattn.kernels.gemm.scheduler import Grid
+from jaxattn.lowering.gemm.launches.product import BaseProduct
+from jaxattn.lowering.ragged.operands import RaggedOperands, RaggedOptions
+from jaxattn.lowering.runtime.launch import launch
+from jaxattn.lowering.runtime.records import Output, Stride, Updated
+
+_BAND_ROWS = 3072
+"""A group with more is cut into even bands."""
+
+
+@dataclass(frozen=True)
+class RaggedProduct(BaseProduct):
+    """To the dense product the groups are examples, which share all but their weights and biases."""
+
+    options: RaggedOptions
+    problem: RaggedProblem
+    ragged: RaggedOperands
+
+    @classmethod
+    def of(cls, operands: RaggedOperands, options: RaggedOptions, problem: RaggedProblem, arch: Architecture) -> Any:
+        def shared(arrays: Any) -> Any:
+            return jax.tree.map(lambda x: x[None], arrays)
+
+        b = shared(operands.b) if options.transpose_a else operands.b
+        dense = operands.dense._replace(a=shared(operands.a), b=b, arrays=shared(operands.arrays))
+        return cls(dense, options, (1,), problem, arch, operands)
+
+    def run(self, config: GemmConfig) -> list[jax.Array]:
+        problem, options = self.problem, self.options
+        slabs = problem.groups if problem.transpose_a else 1
+        dtypes = options.dtypes if self.ragged.weights is None else [options.out_dtype] * len(options.dtypes)
+        kinds = zip(options.widths(problem.n), dtypes, strict=True)
+        out = tuple(Output((slabs, problem.m, width), dtype) for width, dtype in kinds)
+        results = self.multiply(config, self.epilogue(), out)
+        if self.ragged.weights is not None:
+            return [*(x[0] for x in results[1:]), results[0].sum(0)]
+        return results if problem.transpose_a else [x.reshape(x.shape[-2:]) for x in results]
+
+    def _ragged_arguments(self, config: GemmConfig, dense: dict[str, Any]) -> dict[str, Any]:
+        """`dense` are the arguments that the family's dense kernel would take."""
+        arguments = dense | {"table": self._table(config)}
+        if (weights := self.ragged.weights) is not None:
+            m, plan = self.problem.m, dense["plan"]
+            dots = Output((cdiv(self.problem.n, min(plan.piece, plan.block_n)), m), jnp.float32)
+            arguments |= {"EPILOGUE": weighted, "inputs": WeightedInputs(dense["inputs"], weights, m, dots)}
+        return arguments
+
+    def _targets(self, out: tuple[Output, ...]) -> tuple[Any, ...]:
+        return tuple(map(Updated, self.ragged.into)) or out
+
+    def _table(self, config: GemmConfig) -> jax.Array:
+        problem, kernel = self.problem, list_groups
+        entries, more = problem.groups, {"m": problem.k}
+        if not problem.transpose_a:
+            kernel, entries = list_row_tiles, problem.row_tiles(config.block_m)
+            more = {"m": problem.m, "block_m": config.block_m, "band": _BAND_ROWS // config.block_m}
+        table = Output((1 + entries, ENTRY.value), jnp.int32)
+        programs, options = cdiv(entries, ENTRIES.value), {"num_warps": 4}
+        return launch(
+            kernel, programs, self.arch, options, sizes=self.ragged.sizes, groups=problem.groups, table=table, **more
+        )[0]
+
+    def _grid(self, config: GemmConfig, block_n: int, halves: int) -> Grid:
+        """Its `total` is the most tiles that there can be."""
+        grid, problem = super()._grid(config, block_n, halves), self.problem
+        if problem.transpose_a:
+            return grid._replace(k=int(grid.k), total=problem.groups * grid.total)
+        return grid._replace(total=problem.row_tiles(config.block_m) * grid.column_tiles)
+
+    def _batched(self, x: jax.Array) -> Batched:
+        return Batched(x, Stride(x.size // len(x) if len(x) > 1 else 0), None)
+
+    def _scales(self, x: Any, k_first: bool) -> Any:
+        # The dense product would take a matrix that is shorter than M, as a gathered one is, for a batch.
+        return super()._scales(jax.tree.map(lambda leaf: leaf, x), k_first)

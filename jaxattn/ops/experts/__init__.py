@@ -1,0 +1,1 @@
+"""`ragged_dot` and `moe`."""
