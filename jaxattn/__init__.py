@@ -21,6 +21,7 @@ from jaxattn.ops.attention.merge import merge_attention
 from jaxattn.ops.attention.paged import paged_attention, sparse_attention
 from jaxattn.ops.attention.ring import ring_attention
 from jaxattn.ops.attention.varlen import flash_attention_varlen
+from jaxattn.ops.experts.moe import moe
 from jaxattn.ops.experts.ragged import ragged_dot
 from jaxattn.ops.gemm import gemm
 from jaxattn.ops.loss import linear_cross_entropy
@@ -64,6 +65,7 @@ __all__ = [
     "linear_cross_entropy",
     "merge_attention",
     "mlp",
+    "moe",
     "page_slots",
     "paged_attention",
     "qk_norm_rope_quant",

@@ -48,5 +48,13 @@ def gradient_from_slopes(count: int, dtype: Any) -> Function:
     return _function(steps, count + 1, Function.identity(count), outputs)
 
 
+def gradient_and_value(with_slopes: Function) -> Function:
+    """From a cotangent, the value and the slopes, gives in fp32 the inputs' gradients and then that value."""
+    steps = Steps()
+    cotangent, value, *slopes = steps.inputs(with_slopes.inputs + 2)
+    gradients = steps.call(gradient_from_slopes(len(slopes), "float32"), [cotangent, *slopes])
+    return _function(steps, len(slopes) + 2, with_slopes, [*gradients, value])
+
+
 def _function(steps: Steps, inputs: int, with_arrays_of: Function, outputs: Sequence[int]) -> Function:
     return Function(inputs, with_arrays_of.shapes, tuple(steps.listed), ()).giving(outputs)

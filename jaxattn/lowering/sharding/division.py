@@ -27,6 +27,8 @@ class Axes:
     """For a result: the names over which it is a sum. A batch axis of size 1 is always summed over."""
     grains: Mapping[str, int] = field(default_factory=dict)
     """What a shard's extent along a name must be a multiple of."""
+    first: tuple[str, ...] = ()
+    """Names that keep their mesh axes, whatever else lies over those."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,8 @@ class Division:
         self.signature, self.mesh = signature, mesh
         self._over: dict[str, MeshAxes] = {}
         self._given: dict[tuple[str, int], MeshAxes] = {}
-        for name, size, given in sharded:
+        first = {name for axes in signature.axes for name in axes.first}
+        for name, size, given in sorted(sharded, key=lambda axis: axis[0] not in first):
             self._given.setdefault((name, size), given)
             rivals = (over for other, over in self._over.items() if other != name and signature.meet(name, other))
             taken, granted = set[Any]().union(*rivals), tuple[Any, ...]()

@@ -21,12 +21,12 @@ from jaxattn.lowering.moe import plain
 from jaxattn.lowering.moe.operands import Forward, GradOperands, MoeOperands, MoeOptions, merged
 from jaxattn.lowering.moe.primitive import moe_grad_op, moe_op
 from jaxattn.lowering.primitive import Call, Op, own_rules, sum_to
-from jaxattn.lowering.quantize.operands import Quantized
 from jaxattn.lowering.ragged import plain as ragged_plain
 from jaxattn.lowering.ragged.operands import RaggedOperands, RaggedOptions
 from jaxattn.lowering.ragged.primitive import ragged_op
 from jaxattn.lowering.runtime import target
 from jaxattn.ops.arguments import Implementation
+from jaxattn.ops.gradients import wanted_of
 
 
 @dataclass(frozen=True)

@@ -73,19 +73,19 @@ def mlp(
 
     rows = check.normed("x", x, norm_weight, eps, implementation).astype(dtype)
     # A transposed FP8 copy has all the tokens on its last axis.
-    if flattened := x.ndim == 1 or (fp8 is not None and x.ndim > 2):
-        rows, residual = jax.tree.map(_flattened, (rows, residual))
+    if flat := x.ndim == 1 or (fp8 is not None and x.ndim > 2):
+        rows, residual = jax.tree.map(flattened, (rows, residual))
     rank, n = rows.ndim - 2, unpaired(up)[0].shape[1]
     up_bias = check.bias("up_bias", up_bias, n, rank, paired=isinstance(up, tuple))
     operands = MlpOperands(
         rows,
-        check.weights("up", tuple(_cast(w, dtype) for w in unpaired(up)), rank),
-        check.weights("down", _cast(down, dtype), rank),
+        check.weights("up", tuple(cast(w, dtype) for w in unpaired(up)), rank),
+        check.weights("down", cast(down, dtype), rank),
         () if up_bias is None else unpaired(up_bias),
         check.bias("down_bias", down_bias, down.shape[1], rank),
         residual,
     )
-    operands, traced, arrays = activations.traced(_or_identity(activation), vary_together(operands), rank)
+    operands, traced, arrays = activations.traced(or_identity(activation), vary_together(operands), rank)
     if (hidden := check.activated_width("up", up, n, activation)) != down.shape[0]:
         raise ValueError(f"down must be [{hidden}, N], a row for each output of the activation, got shape {down.shape}")
 
@@ -95,7 +95,7 @@ def mlp(
         traced, out_dtype, Products(dtype, fp8, arguments.needs_true_fp32(dtype), implementation, config)
     )
     y = _plain(operands, options) if implementation == "xla" and fp8 is None else fused(reverse_only(operands), options)
-    return _unflattened(y, x) if flattened else y
+    return unflattened(y, x) if flat else y
 
 
 def _check_shapes(x: jax.Array, up: Any, down: Any) -> None:
@@ -107,11 +107,11 @@ def _check_shapes(x: jax.Array, up: Any, down: Any) -> None:
         raise ValueError(f"down must be [F, N], got shape {down.shape}")
 
 
-def _cast(weights: Any, dtype: np.dtype) -> Any:
+def cast(weights: Any, dtype: np.dtype) -> Any:
     return weights if isinstance(weights, Quantized) else weights.astype(dtype)
 
 
-def _or_identity(activation: Activation | None) -> Activation:
+def or_identity(activation: Activation | None) -> Activation:
     return (lambda x: x) if activation is None else activation
 
 
@@ -126,13 +126,13 @@ def _plain(operands: MlpOperands, options: MlpOptions) -> jax.Array:
     return gemm_op.differentiable_plain(second, GemmOptions(options.out_dtype, exact=products.exact), rank)
 
 
-def _flattened(x: jax.Array) -> jax.Array:
+def flattened(x: jax.Array) -> jax.Array:
     *tokens, features = jax.typeof(x).sharding.spec
     over = tuple(axis for axes in tokens if axes for axis in unpaired(axes))
     return _reshaped(x, (math.prod(x.shape[:-1]), x.shape[-1]), jax.P(over or None, features))
 
 
-def _unflattened(y: jax.Array, x: jax.Array) -> jax.Array:
+def unflattened(y: jax.Array, x: jax.Array) -> jax.Array:
     tokens, features = tuple(jax.typeof(x).sharding.spec)[:-1], jax.typeof(y).sharding.spec[-1]
     taken = {axis for axes in tokens if axes for axis in unpaired(axes)}
     return _reshaped(

@@ -25,7 +25,7 @@ from jaxattn.lowering.gemm import epilogues, plain
 from jaxattn.lowering.gemm.derivatives import kept_dtype
 from jaxattn.lowering.gemm.operands import GemmOperands, GemmOptions
 from jaxattn.lowering.primitive import sum_to
-from jaxattn.lowering.quantize.operands import Quantized
+from jaxattn.ops.gradients import wanted_of
 from jaxattn.ops.mlp.products import Factor, Products
 
 
@@ -99,7 +99,7 @@ def _down(hidden: Any, down: Factor, operands: MlpOperands, options: MlpOptions)
 
 
 def _forward(primals: MlpOperands, options: MlpOptions) -> tuple[jax.Array, _Kept]:
-    operands, wanted, products = custom_vjp_primal_tree_values(primals), _wanted(primals), options.products
+    operands, wanted, products = custom_vjp_primal_tree_values(primals), wanted_of(primals, "mlp"), options.products
     x = products.factors(operands.x, across=1, down=1 if any(wanted.up) else None)
     up = [products.factors(w, across=SCALE_BLOCK if wanted.x else None, down=SCALE_BLOCK) for w in operands.up]
     down = products.factors(operands.down, across=SCALE_BLOCK, down=SCALE_BLOCK)
@@ -108,17 +108,6 @@ def _forward(primals: MlpOperands, options: MlpOptions) -> tuple[jax.Array, _Kep
     hidden = products.factors(value, across=1, down=1 if wanted.down and not recomputed else None)
     kept = _Kept(x.down, [w.across for w in up], hidden.down, down.across, activation, wanted)
     return _down(hidden.across, down.down, operands, options), kept
-
-
-def _wanted(primals: MlpOperands) -> MlpOperands:
-    def like(x: Any) -> Any:
-        if not isinstance(x, Quantized):
-            return jax.typeof(x.value).to_ct_aval() if x.perturbed else None
-        if any(leaf.perturbed for leaf in jax.tree.leaves(x)):
-            raise TypeError("mlp has no derivative in Quantized weights; use jax.lax.stop_gradient on them")
-        return None
-
-    return jax.tree.map(like, primals, is_leaf=lambda x: isinstance(x, Quantized))
 
 
 def _activated(
