@@ -13,6 +13,8 @@ class WeightedInputs(NamedTuple):
     weights: tl.tensor
     """One for each row."""
     m: int
+    overhangs: bool | None
+    """None unless the last piece of a row runs past its end."""
     dots: tl.tensor
     """An output, `[pieces, m]`."""
 
@@ -32,8 +34,10 @@ def weighted(sums: tl.tuple, block: Block, inputs: WeightedInputs, FUNCTION: tl.
     live = block.rows < block.row_stop
     weights = tl.load(inputs.weights + block.rows, live, 0.0)[:, None]
     results = activated(sums, block, inputs.activation, FUNCTION)
-    dots = tl.sum(tl.where((block.columns < block.n)[None, :], sums[0] * results[-1], 0.0), 1)
+    terms = sums[0] * results[-1]
+    if inputs.overhangs is not None:
+        terms = tl.where((block.columns < block.n)[None, :], terms, 0.0)
     first = tl.min(block.columns, 0)
     piece = (first // block.columns.shape[0]).to(tl.int64)
-    tl.store(inputs.dots + piece * inputs.m + block.rows, dots, live & (first < block.n))
+    tl.store(inputs.dots + piece * inputs.m + block.rows, tl.sum(terms, 1), live & (first < block.n))
     return [result * weights for result in results]

@@ -7,14 +7,13 @@ import jax
 import numpy as np
 
 from jaxattn.lowering.functions.tracing import Traced
-from jaxattn.lowering.quantize.operands import Quantized
 
 
 class MoeOperands(NamedTuple):
     x: Any
     """`[T, D]`."""
     up: Any
-    """`[E, D, H]`, where H may be two axes: gate or up, and F."""
+    """`[E, D, H]`, where H may be two axes: gate or up, and F. The `block` of a `Quantized` takes them as one."""
     down: Any
     """`[E, F, N]`."""
     experts: Any
@@ -85,10 +84,5 @@ def merged(operands: MoeOperands, transposed: bool) -> MoeOperands:
     def merge(x: jax.Array, axis: int) -> jax.Array:
         return jax.lax.collapse(x, x.ndim + axis, x.ndim + axis + 2)
 
-    leaves, structure = jax.tree.flatten(up)
-    leaves = [merge(leaf, axis) for leaf in leaves]
-    if isinstance(up, Quantized):
-        up = Quantized.tree_unflatten(up.block[1:] if transposed else up.block[::2], leaves)
-    else:
-        up = jax.tree.unflatten(structure, leaves)
+    up = jax.tree.map(lambda leaf: merge(leaf, axis), up)
     return operands._replace(up=up, up_bias=None if bias is None else merge(bias, -2))

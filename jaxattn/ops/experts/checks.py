@@ -20,8 +20,24 @@ def operands(**named: Any) -> list[Any]:
 
 def stack(name: str, x: Any, transposed: bool) -> Any:
     """A matrix for each group, as the primitives take them. Groups that share their scales each get a copy."""
-    x = weights.blocked(name, x, k_first=not transposed)
+    if isinstance(x, Quantized):
+        matrices = x if x.ndim == 3 else _merged(name, x, 1 if transposed else 2)
+        x = Quantized.tree_unflatten(weights.blocked(name, matrices, k_first=not transposed).block, jax.tree.leaves(x))
     return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (x.shape[0], *leaf.shape[1:])), x)
+
+
+def _merged(name: str, x: Quantized, axis: int) -> Quantized:
+    """The shapes of `x`, if its axis of gate and up were one with the next."""
+    x.check()
+    block = (1,) * (x.ndim - len(x.block)) + x.block
+    halves, size = block[axis : axis + 2]
+    if (halves, size) != (None, None) and (halves != 1 or size is None or x.shape[axis + 1] % size):
+        raise ValueError(
+            f"{name} must have a block of 1 on its axis of gate and up, and one that divides F, or be whole on both;"
+            f" got {x.block} for shape {x.shape}"
+        )
+    leaves = [jax.eval_shape(lambda y: jax.lax.collapse(y, axis, axis + 2), leaf) for leaf in jax.tree.leaves(x)]
+    return Quantized.tree_unflatten((*block[:axis], *block[axis + 1 :]), leaves)
 
 
 def indices(name: str, value: Any) -> jax.Array:

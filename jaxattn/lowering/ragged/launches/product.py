@@ -55,9 +55,10 @@ class RaggedProduct(BaseProduct):
         """`dense` are the arguments that the family's dense kernel would take."""
         arguments = dense | {"table": self._table(config)}
         if (weights := self.ragged.weights) is not None:
-            m, plan = self.problem.m, dense["plan"]
-            dots = Output((cdiv(self.problem.n, min(plan.piece, plan.block_n)), m), jnp.float32)
-            arguments |= {"EPILOGUE": weighted, "inputs": WeightedInputs(dense["inputs"], weights, m, dots)}
+            m, n, piece = self.problem.m, self.problem.n, min(dense["plan"].piece, dense["plan"].block_n)
+            dots = Output((cdiv(n, piece), m), jnp.float32)
+            inputs = WeightedInputs(dense["inputs"], weights, m, n % piece > 0 or None, dots)
+            arguments |= {"EPILOGUE": weighted, "inputs": inputs}
         return arguments
 
     def _targets(self, out: tuple[Output, ...]) -> tuple[Any, ...]:
