@@ -45,7 +45,10 @@ class Case(NamedTuple):
             "cotangent": operand(4, (*tokens, d), self.dtype),
         }
         if self.bias:
-            given |= {"up_bias": operand(5, (count, *hidden), "float32"), "down_bias": operand(6, (count, d), self.dtype)}
+            given |= {
+                "up_bias": operand(5, (count, *hidden), "float32"),
+                "down_bias": operand(6, (count, d), self.dtype),
+            }
         given = {name: np.array(x) for name, x in given.items()}
         stray = (experts < 0) | (experts >= count)
         for name, x in given.items() if poisoned else ():

@@ -55,7 +55,10 @@ def unfused(operands: MoeOperands, how: How) -> jax.Array:
         return ragged_op(given, bare, batch_rank=0, implementation=how.implementation, config=how.config)[0]
 
     def up(given: MoeOperands) -> Forward:
-        routing, given = plain.route(given.experts, given.weights, given.down.shape[0]), merged(given, options.transposed)
+        routing, given = (
+            plain.route(given.experts, given.weights, given.down.shape[0]),
+            merged(given, options.transposed),
+        )
         z = product(given.x[routing.tokens], given.up, routing, given.up_bias)
         return Forward(plain.by_slot(z, routing.rows))
 

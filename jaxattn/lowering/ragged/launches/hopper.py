@@ -69,4 +69,6 @@ def _stacked(matrix: Descriptor, count: int) -> Descriptor:
 def _ragged(matrices: Descriptor) -> Descriptor:
     """As `coordinates` enters it. `matrices` is one matrix, or the halves of one."""
     (slabs, _, width), row, height = (1, *matrices.shape)[-3:], matrices.strides[-2], RAGGED_ROWS.value
-    return _with_axes(matrices, (height + 1, height + 1, slabs, height, width), (2**64 // height - row, row, width, row, 1))
+    return _with_axes(
+        matrices, (height + 1, height + 1, slabs, height, width), (2**64 // height - row, row, width, row, 1)
+    )
