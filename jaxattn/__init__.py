@@ -7,6 +7,7 @@ from jaxattn.configs.attention.paged import HopperPagedAttention
 from jaxattn.configs.attention.portable import PortableAttention, PortableAttentionGrad
 from jaxattn.configs.gemm.hopper import HopperGemm
 from jaxattn.configs.gemm.portable import PortableGemm
+from jaxattn.configs.gemm.serving import HopperServingGemm
 from jaxattn.configs.loss import LossConfig
 from jaxattn.configs.norm import NormConfig
 from jaxattn.configs.pages import WritePagesConfig
@@ -45,6 +46,7 @@ __all__ = [
     "HopperGemm",
     "HopperLatentAttention",
     "HopperPagedAttention",
+    "HopperServingGemm",
     "LossConfig",
     "NormConfig",
     "PortableAttention",

@@ -27,8 +27,9 @@ class Format(NamedTuple):
     largest: float
     native: tuple[str, ...]
     """Patterns for the names of the architectures that convert it in hardware."""
-    integer: bool = False
-    """A field, since a kernel sees no properties of a record that lies inside another."""
+    integer: bool
+    sign_bit: int
+    """What it is worth in a code, or 0 if there is none. A kernel sees fields, and no properties."""
 
     @property
     def dtype(self) -> np.dtype:
@@ -46,7 +47,8 @@ FORMATS: dict[str, Format] = {}
 
 def _define(name: str, *native: str) -> Format:
     limits = ml_dtypes.iinfo(name) if "int" in name else ml_dtypes.finfo(name)
-    FORMATS[name] = Format(name, limits.bits, float(limits.max), native, "int" in name)
+    sign_bit = 1 << limits.bits - 1 if float(limits.min) < 0 else 0
+    FORMATS[name] = Format(name, limits.bits, float(limits.max), native, "int" in name, sign_bit)
     return FORMATS[name]
 
 

@@ -8,12 +8,14 @@ early gives wrong numbers, and a barrier that never completes raises. Layouts ar
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import threading
 import types
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import triton.language as tl
 from triton.experimental.gluon import GluonJITFunction
@@ -24,7 +26,9 @@ from jaxattn.lowering import primitive
 from jaxattn.lowering.runtime import interpreter, target
 from jaxattn.lowering.runtime.records import TRITON_TYPES, Descriptor
 
-NUMPY_TYPES = {name: dtype for dtype, name in TRITON_TYPES.items()} | {"int32": np.int32, "int64": np.int64}
+NUMPY_TYPES = {name: dtype for dtype, name in TRITON_TYPES.items()} | {
+    name: np.dtype(name) for name in ("int32", "int64", "uint8", "uint16")
+}
 ROLE = threading.local()
 
 
@@ -129,6 +133,10 @@ def inline_asm(text, constraints="", arguments=(), result_type=None, is_pure=Fal
     if not isinstance(text, str):  # The lazy softmax's vote.
         sums, peak = map(numbers, arguments)
         return interpreter.as_tensor(np.array((sums >= LARGEST_SUM.value).any() or np.isneginf(peak).any(), np.int32))
+    if "cp.async.bulk.shared::cluster" in text:
+        return exchange(*arguments[:3])
+    if "barrier.cluster" in text or text.startswith("//"):
+        return None
     if text.startswith("redux"):
         return arguments[0]
     if "%tid.x" in text or "prefetch" in text:  # The first takes turns within one role, which here is one thread.
@@ -138,6 +146,46 @@ def inline_asm(text, constraints="", arguments=(), result_type=None, is_pure=Fal
         return ROLE.program.wait_until(lambda: barrier.phase != phase)
     assert "mbarrier.arrive" in text
     return arguments[0].array[0].signal(ROLE.warps)
+
+
+def exchange(inbox, outbox, barrier):
+    """A cluster's programs run one after another, twice. The second time each finds what all have sent."""
+    rank, sent = ROLE.rank, ROLE.mail.setdefault(next(ROLE.exchanges), {})
+    sent[rank] = outbox.array.copy()
+    for sender, rows in sent.items():
+        inbox.array[sender] = rows[rank]
+    barrier.array[0].signal(size=-inbox.array.nbytes)
+
+
+def pair_assembly(others, text, constraints, arguments, *more):
+    """The instructions of `kernels.pairs`."""
+    name, x = text.split()[0], np.broadcast_arrays(*(each.handle.data.astype(np.uint32) for each in arguments))
+
+    def halves(word, dtype):
+        return np.ascontiguousarray(word[..., None]).view(dtype).astype(np.float64)
+
+    def pair(numbers, dtype):
+        return np.ascontiguousarray(numbers.astype(dtype)).view(np.uint32)[..., 0]
+
+    if text.startswith("mov.b32 {"):
+        return tuple(interpreter.as_tensor(half.astype(np.uint16)) for half in (x[0], x[0] >> 16))
+    if name == "mov.b32":
+        word = x[0] | x[1] << 16
+    elif text.endswith("0x6a;"):
+        word = x[0] & x[1] ^ x[2]
+    elif name == "prmt.b32":
+        word = sum((x[0] >> 8 * (x[1] >> 4 * i & 3) & 0xFF) << 8 * i for i in range(4))
+    elif name == "cvt.rn.f16x2.e4m3x2":
+        word = pair(halves(x[0], jnp.float8_e4m3fn)[..., :2], np.float16)
+    elif "cvt.rn.bf16x2.f32 $0, y, x" in text:
+        word = pair(halves(x[0], np.float16), jnp.bfloat16)
+    elif name.endswith("16x2"):
+        dtype = jnp.bfloat16 if "bf16" in name else np.float16
+        operation = {"sub": np.subtract, "mul": np.multiply, "fma": lambda a, b, c: a * b + c}[name[:3]]
+        word = pair(operation(*(halves(each, dtype) for each in x)), dtype)
+    else:
+        return others(text, constraints, arguments, *more)
+    return interpreter.as_tensor(word if any(each.shape for each in arguments) else word[0])
 
 
 class Mma:
@@ -164,6 +212,7 @@ class TensorMap:
         assert all(stride * array.itemsize % 16 == 0 for stride in descriptor.strides[:-1])
         self.descriptor, self.flat, self.block_shape = descriptor, array.reshape(-1), descriptor.block
         self.dtype = tl.str_to_ty(TRITON_TYPES[array.dtype], None)
+        self.layout = None
         self.block_type = types.SimpleNamespace(nbytes=math.prod(descriptor.block) * array.itemsize)
 
     def box(self, place):
@@ -214,6 +263,7 @@ STAND_INS = {
     "gl": Language(
         allocate_shared_memory=allocate_shared_memory,
         arange=lambda start, stop, layout: tl.arange(start, stop),
+        barrier=lambda: None,
         convert_layout=lambda x, layout, **_: x,
         full_like=lambda x, value: tl.full(x.shape, value, x.dtype),
         full=lambda shape, value, dtype, layout: tl.full(shape, value, dtype),
@@ -221,12 +271,14 @@ STAND_INS = {
         inline_asm_elementwise=lambda text, constraints, arguments, *_, **__: arguments[0],
         num_warps=lambda: ROLE.warps,
         shared_memory_descriptor=Shared,
+        to_tensor=lambda x: tl.cast(x, tl.int32),
         warp_specialize=warp_specialize,
         zeros=lambda shape, dtype, layout: tl.full(shape, 0, dtype),
     ),
     "mbarrier": Language(
         init=lambda barrier, count: barrier.array.fill(Barrier(integer(count))),
         expect=lambda barrier, size: barrier.array[0].signal(1, integer(size)),
+        wait=lambda barrier, phase: inline_asm("try_wait", arguments=(barrier, phase)),
     ),
     "tma": Language(
         async_load=async_load,
@@ -259,14 +311,22 @@ def run(launch, *operands):
     with interpreter.interpreting(arrays) as scope:
         scope.set_attr(GluonJITFunction, "__call__", lambda self, *args, **kw: simulated(self.fn)(*args, **kw))
         scope.set_attr(tl.block_type, "layout", None)
+        scope.set_attr(tl, "inline_asm_elementwise", functools.partial(pair_assembly, tl.inline_asm_elementwise))
         arguments = jax.tree.map(
             lambda x: TensorMap(x, arrays[x.base]) if isinstance(x, Descriptor) else x,
             interpreter.kernel_arguments(launch, arrays),
         )
-        for program in range(launch.programs):
-            interpreter.enter_program(program, launch.programs)
-            ROLE.warps = dict(launch.options)["num_warps"]
-            launch.kernel(*arguments)
+        options = dict(launch.options)
+        blocks = options.get("cluster", 1)
+        for first in range(0, launch.programs, blocks):
+            ROLE.mail = {}
+            for rank in [*range(blocks)] * min(blocks, 2):
+                interpreter.enter_program(first + rank, launch.programs)
+                ROLE.rank, ROLE.exchanges, program = rank, itertools.count(), Program()
+                program.running = 1
+                program.role(launch.kernel, arguments, options["num_warps"])
+                if program.errors:
+                    raise program.errors[0]
     return [arrays[buffer] for buffer in launch.results]
 
 

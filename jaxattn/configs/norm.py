@@ -35,6 +35,8 @@ class NormProblem:
     group: int
     """Elements that share an FP8 scale, or 0."""
     backward: bool
+    invariant: bool = False
+    """Whether a row's bits must not depend on how many rows there are."""
 
     @property
     def oversize(self) -> str | None:
@@ -92,6 +94,8 @@ def rule(problem: NormProblem, arch: Architecture) -> Choice:
         return Choice(None, problem.oversize)
     config = (_backward if problem.backward else _forward)(problem, arch)
     if config.tiling(problem, arch).across > 1:
+        if problem.invariant:
+            return Choice(None, f"batch_invariant needs a row to fit in registers, and it has {problem.width} elements")
         return Choice(config, "a row does not fit in registers: its sums come first")
     return Choice(config, "a tile holds whole rows: one pass")
 
@@ -125,4 +129,6 @@ def _rows(problem: NormProblem, columns: int, threads: int, per_thread: int, arc
     pieces = cdiv(problem.width, columns)
     wanted = max(per_thread // power_of_two(pieces), 8 if 8 * pieces <= problem.most_per_thread else 1) * threads
     available = min(problem.height, cdiv(problem.examples * problem.height, arch.units))
+    if problem.invariant:  # A tile's shape decides the order of its sums.
+        available = MAX_ROWS
     return max(min(wanted // columns, power_of_two(available), MAX_ROWS), 1)

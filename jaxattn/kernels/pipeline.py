@@ -25,7 +25,7 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
-def _barriers(STAGES: gl.constexpr, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+def barriers(STAGES: gl.constexpr, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
     barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         mbarrier.init(barriers.index(stage), count=COUNT)
@@ -34,7 +34,7 @@ def _barriers(STAGES: gl.constexpr, COUNT: gl.constexpr) -> gl.shared_memory_des
 
 @gluon.jit
 def make_ring(STAGES: gl.constexpr, WRITER_WARPS: gl.constexpr, READER_WARPS: gl.constexpr) -> Ring:
-    return Ring(_barriers(STAGES, WRITER_WARPS), _barriers(STAGES, READER_WARPS))
+    return Ring(barriers(STAGES, WRITER_WARPS), barriers(STAGES, READER_WARPS))
 
 
 @gluon.jit

@@ -1,6 +1,6 @@
-"""Clear refusals: of forward mode where an op has only a gradient, and of any derivative of a quantised result."""
+"""Derivatives that an op borrows from its unfused form, and clear refusals of those that it lacks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -10,6 +10,23 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxattn.lowering.quantize.operands import Quantized
+
+
+def differentiated_as[T](unfused: Callable[[T], jax.Array], fused: Callable[[T], jax.Array], operands: T) -> jax.Array:
+    """`fused(operands)`, but under differentiation `unfused(operands)`. Neither may close over an array."""
+
+    def jvp(primals: tuple[T], tangents: tuple[T]) -> Any:
+        leaves, structure = jax.tree.flatten(primals[0])
+        moving = {i: x for i, x in enumerate(jax.tree.leaves(tangents[0])) if not isinstance(x, SymbolicZero)}
+
+        def of_moving(some: dict[int, jax.Array]) -> jax.Array:
+            return unfused(jax.tree.unflatten(structure, (dict(enumerate(leaves)) | some).values()))
+
+        return jax.jvp(of_moving, [{i: leaves[i] for i in moving}], [moving])
+
+    function = jax.custom_jvp(fused)
+    function.defjvp(jvp, symbolic_zeros=True)
+    return function(operands)
 
 
 def _refuse_forward_mode(*_: Any) -> NoReturn:

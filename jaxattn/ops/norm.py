@@ -30,6 +30,7 @@ def rms_norm(
     residual: ArrayLike | None = None,
     out_dtype: DTypeLike | None = None,
     group_size: int | None = None,
+    batch_invariant: bool = False,
     implementation: arguments.Implementation = None,
     config: NormConfig | None = None,
 ) -> Any:
@@ -45,6 +46,7 @@ def rms_norm(
         out_dtype: Of the normed array; by default x's. An FP8 type makes it a `Quantized` with block `(group_size,)`,
             which has no derivative.
         group_size: Channels that share an FP8 scale. The default is the whole row, and the last group may be short.
+        batch_invariant: Gives each row the same bits, however many rows there are.
         implementation: `None`, `"triton"` for a kernel, or `"xla"` for plain JAX.
         config: Forces a tiling.
 
@@ -53,12 +55,14 @@ def rms_norm(
     """
     arguments.check_implementation(implementation, config)
     arguments.check_config(config, NormConfig)
+    batch_invariant = arguments.flag("batch_invariant", batch_invariant)
+    implementation = arguments.invariant_implementation(batch_invariant, implementation)
     [x] = arguments.float_operands(x=x)
     if x.ndim == 0:
         raise ValueError("x must have shape [..., D], got a scalar")
     if (eps := arguments.static_number("eps", eps)) < 0:
         raise ValueError(f"eps must be 0 or more, got {eps}")
-    options = NormOptions(eps, _output(x.dtype if out_dtype is None else out_dtype, group_size))
+    options = NormOptions(eps, _output(x.dtype if out_dtype is None else out_dtype, group_size), batch_invariant)
     operands = vary_together(NormOperands(x, _weight(weight, x), _residual(residual, x)))
 
     if implementation == "xla":

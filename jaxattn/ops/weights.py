@@ -1,11 +1,14 @@
 """Checks of a product's operands, for every op that has weights."""
 
+import math
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxattn.configs.gemm.problem import FEW_ROWS
 from jaxattn.formats import SCALE_BLOCK, WEIGHT_GROUPS
 from jaxattn.lowering.gemm.operands import unpaired
 from jaxattn.lowering.quantize.operands import Quantized, check_fp8
@@ -102,19 +105,43 @@ def result_dtype(dtype: np.dtype, residual: jax.Array | None) -> np.dtype:
     return dtype if residual is None or residual.dtype == dtype else np.dtype(np.float32)
 
 
-def normed(name: str, x: Any, weight: Any, eps: Any, implementation: arguments.Implementation) -> Any:
-    """The input of a product that may have a `norm_weight`."""
-    if weight is None:
-        if arguments.static_number("eps", eps) != DEFAULT_EPS:
+@dataclass(frozen=True)
+class Norm:
+    """The RMS norm in front of a product, but for its weight."""
+
+    eps: float
+    implementation: arguments.Implementation
+    invariant: bool
+
+    def weight(self, name: str, x: Any, value: Any) -> jax.Array | None:
+        """Checks the `norm_weight` for the input `x`."""
+        if arguments.static_number("eps", self.eps) != DEFAULT_EPS and value is None:
             raise ValueError("eps has no effect without norm_weight")
-        return x
-    if isinstance(x, Quantized):
-        raise TypeError(f"norm_weight needs a plain {name}; give rms_norm an FP8 out_dtype instead")
-    if (weight := arguments.array("norm_weight", weight, "floating")).shape != x.shape[-1:]:
-        raise ValueError(
-            f"norm_weight must be [{x.shape[-1]}], as the last axis of {name} is, got shape {weight.shape}"
-        )
-    return rms_norm(x, weight, eps=eps, implementation=implementation)
+        if value is None:
+            return None
+        if self.eps < 0:
+            raise ValueError(f"eps must be 0 or more, got {self.eps}")
+        if isinstance(x, Quantized):
+            raise TypeError(f"norm_weight needs a plain {name}; give rms_norm an FP8 out_dtype instead")
+        if (weight := arguments.array("norm_weight", value, "floating")).shape != x.shape[-1:]:
+            raise ValueError(
+                f"norm_weight must be [{x.shape[-1]}], as the last axis of {name} is, got shape {weight.shape}"
+            )
+        return weight if weight.dtype in arguments.KERNEL_DTYPES else weight.astype(jnp.float32)
+
+    def __call__(self, x: Any, weight: jax.Array | None) -> Any:
+        if weight is None:
+            return x
+        how: dict[str, Any] = {"implementation": self.implementation, "batch_invariant": self.invariant}
+        return rms_norm(x, weight.reshape(weight.shape[-1]), eps=self.eps, **how)
+
+    def or_left_to_product(self, x: Any, weight: jax.Array | None) -> tuple[Any, jax.Array | None]:
+        """The normed `x`; or, if the product's own launch might do the norm, `x` and the weight as an operand."""
+        if weight is None or self.implementation == "xla" or self.invariant or x.dtype != jnp.bfloat16:
+            return self(x, weight), None
+        if jax.export.is_symbolic_dim(rows := math.prod(x.shape[:-1])) or rows > FEW_ROWS:
+            return self(x, weight), None
+        return x, _shared(weight, max(x.ndim - 2, 0))
 
 
 def inputs(name: str, x: Any) -> Any:

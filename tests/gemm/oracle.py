@@ -58,8 +58,13 @@ def numbers(x):
     ]
 
 
-def gemm(a, b, *, transpose_b=False, bias=None, activation=None, out_dtype=None, residual=None):
-    product = numbers(a) @ (numbers(b).T if transpose_b else numbers(b))
+def gemm(
+    a, b, *, transpose_b=False, bias=None, activation=None, out_dtype=None, residual=None, norm_weight=None, eps=0
+):
+    a = numbers(a)
+    if norm_weight is not None:
+        a = a / np.sqrt((a * a).mean(-1, keepdims=True) + eps) * numbers(norm_weight)
+    product = a @ (numbers(b).T if transpose_b else numbers(b))
     result = ACTIVATIONS[activation](product if bias is None else product + numbers(bias))
     return result if residual is None else result + numbers(residual)
 

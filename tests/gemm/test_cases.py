@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxattn
-from jaxattn import HopperGemm, PortableGemm, gemm
+from jaxattn import HopperGemm, HopperServingGemm, PortableGemm, gemm
 from jaxattn.lowering.runtime import target
 from jaxattn.ops.activations import is_gated
 from tests import simulator
@@ -33,6 +33,7 @@ class Case(NamedTuple):
     options: Any = None
     scale_dtype: str = "float32"
     residual: str | None = None
+    norm: str | None = None
 
     def arguments(self):
         options, k = dict(self.options or {}), self.a[-1]
@@ -42,10 +43,12 @@ class Case(NamedTuple):
         if self.residual:
             width = self.n // (1 + is_gated(options.get("activation")))
             options["residual"] = oracle.operand(3, (*self.a[:-1], width), self.residual)
+        if self.norm:
+            options |= {"norm_weight": oracle.operand(4, (k,), self.norm), "eps": 0.1}
         return a, b, self.bias and oracle.operand(2, (self.n,), self.bias), options
 
 
-P, H, T = PortableGemm, HopperGemm, {"transpose_b": True}
+P, H, S, T = PortableGemm, HopperGemm, HopperServingGemm, {"transpose_b": True}
 GATED = {"activation": "swiglu"}
 DEEPSEEK = {"a_format": (FN, (128,)), "b_format": (FN, (128, 128))}
 CASES = {
@@ -56,7 +59,7 @@ CASES = {
     "fp32": Case((33, 70), 50, (P(32, 32, 16, splits=2),), "float32", bias="float32"),
     "batch axes": Case((2, 3, 25, 72), 40, (H(128, 48, 64, 2),), "float16"),
     "many tiles": Case((260, 136), 328, (H(), H(128, 160, 64, 2), H(64, 192, 64, 3, 2)), bias="bfloat16"),
-    "few rows on sm90": Case((5, 520), 104, (H(16, 32, 128, 3), H(16, 16, 256, 2, 2)), options=T),
+    "few rows on sm90": Case((5, 520), 104, (H(16, 32, 128, 3), H(16, 16, 256, 2, 2), S(8, 64, 128, 2, 2)), options=T),
     "relu": Case((20, 64), 72, (H(64, 128, 64, 2),), bias="float16", options={"activation": "relu"}),
     "gelu": Case((3, 136), 40, (H(16, 64, 64, 2), P(splits=2)), options={"activation": "gelu"}),
     "in pieces": Case((70, 64), 392, (H(), H(64, 192), P(64, 256)), bias="float32", options={"activation": "gelu"}),
@@ -88,10 +91,22 @@ CASES = {
     "fnuz": Case((20, 200), 40, (), "", (FNUZ, (128,)), (FNUZ, (None, 1))),
     "two flavours": Case((20, 40), 40, (), "", (FNUZ, (None,)), (FN, (None, None)), options={"out_dtype": "float16"}),
     "FP8 weights": Case((7, 300), 140, (P(splits=2),), "float16", b_format=(FN, (128, 128)), options=GATED),
-    "int8": Case((7, 160), 48, b_format=("int8", (None, 1)), bias="float32"),
-    "int4, gated": Case((3, 320), 128, (P(16, 32, 64, slices=4),), b_format=("int4", (64, 1)), options=GATED),
-    "uint4": Case((20, 192), 24, (), "float16", b_format=("uint4", (128,)), options=T, scale_dtype="float16"),
-    "MXFP4": Case((5, 160), 40, b_format=("float4_e2m1fn", (32,)), options=T, scale_dtype="float8_e8m0fnu"),
+    "int8": Case((7, 160), 48, (S(8, 128, 64, 2),), b_format=("int8", (None, 1)), bias="float32"),
+    "int4, gated": Case(
+        (3, 320), 192, (P(16, 32, 64, slices=4), S(8, 128, 128, 2, 2)), b_format=("int4", (64, 1)), options=GATED
+    ),
+    "uint4": Case(
+        (20, 192), 24, (S(32, 64, 128, 2),), "float16", b_format=("uint4", (128,)), options=T, scale_dtype="float16"
+    ),
+    "uint4, many rows": Case((140, 136), 288, (S(128, 256, 64, 2, warps=8),), b_format=("uint4", (128, 1))),
+    "uint8": Case((9, 80), 24, (S(16, 64, 64, 2),), b_format=("uint8", (64,)), options=T, scale_dtype="bfloat16"),
+    "MXFP4": Case(
+        (5, 160), 40, (S(8, 64, 64, 2),), b_format=("float4_e2m1fn", (32,)), options=T, scale_dtype="float8_e8m0fnu"
+    ),
+    "norm": Case(
+        (2, 3, 200), 160, (S(8, 128, 64, 2, 2), H(16, 32)), options=GATED, norm="float32", residual="bfloat16"
+    ),
+    "norm, FP8 weights": Case((3, 136), 144, (S(8, 128, 64, 2),), b_format=(FN, (128, 128)), norm="bfloat16"),
     "uint4, odd halves": Case((5, 70), 14, (), "float32", b_format=("uint4", (32, 1)), options=GATED),
     "FP8 inputs": Case((20, 140), 24, (), "float32", a_format=(FN, (128,))),
 }
@@ -100,9 +115,10 @@ CASES = {
 @contextlib.contextmanager
 def able_to_run(config):
     gpu = target.local_gpu()
-    if isinstance(config, HopperGemm) and gpu and gpu.name != "sm90":
+    sm90 = config and not config.portable
+    if sm90 and gpu and gpu.name != "sm90":
         pytest.skip("needs an sm90 GPU")
-    with simulator.hopper() if isinstance(config, HopperGemm) and not gpu else contextlib.nullcontext():
+    with simulator.hopper() if sm90 and not gpu else contextlib.nullcontext():
         yield
 
 

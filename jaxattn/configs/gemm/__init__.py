@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 from jaxattn.configs.architectures import Architecture
-from jaxattn.configs.gemm import hopper, portable
-from jaxattn.configs.gemm.problem import GemmProblem
+from jaxattn.configs.gemm import hopper, portable, serving
+from jaxattn.configs.gemm.problem import FEW_ROWS, GemmProblem
 from jaxattn.configs.selection import Choice, Config
 
-type GemmConfig = portable.PortableGemm | hopper.HopperGemm
+type GemmConfig = portable.PortableGemm | hopper.HopperGemm | serving.HopperServingGemm
+
+CONFIGS = portable.PortableGemm, hopper.HopperGemm, serving.HopperServingGemm
 
 
 def _choice(config: GemmConfig, problem: GemmProblem, arch: Architecture) -> Choice:
@@ -27,8 +29,22 @@ def hopper_rule(problem: GemmProblem, arch: Architecture) -> Choice:
     return _choice(hopper.ranked(problem, arch)[0], problem, arch)
 
 
+def suits_serving(problem: GemmProblem, arch: Architecture) -> bool:
+    """Quantised weights beside 16-bit inputs, and few rows."""
+    few = problem.m <= FEW_ROWS and not problem.invariant
+    return arch.name == "sm90" and problem.itemsizes[0] == 2 and (problem.quantised or few)
+
+
+def serving_rule(problem: GemmProblem, arch: Architecture) -> Choice:
+    if why := serving.ineligible(problem, arch):
+        return Choice(None, why)
+    config = serving.ranked(problem, arch)[0]
+    load = problem.tiles(config.block_m, config.block_n) * config.splits / arch.units
+    return Choice(config, f"the weights are the MMA's first operand; {load:.3g} thread blocks an SM")
+
+
 def prefer_plain(problem: GemmProblem, arch: Architecture) -> str | None:
-    if problem.quantised:
+    if problem.quantised or (suits_serving(problem, arch) and not serving.ineligible(problem, arch)):
         return None
     if problem.epilogue in (None, "bias"):
         return "this shape is not tuned, and a kernel would fuse nothing that XLA's dot does not"
@@ -40,6 +56,8 @@ def prefer_plain(problem: GemmProblem, arch: Architecture) -> str | None:
 def candidates(problem: GemmProblem, arch: Architecture) -> Sequence[Config]:
     """The sm90 kernel's best, if it is eligible, with the portable kernel's dealt in where they have a chance."""
     own, others = hopper.ranked(problem, arch), portable.ranked(problem, arch)
+    if suits_serving(problem, arch) and (first := serving.ranked(problem, arch)):
+        return [*first[:5], *own[:2], *others[:1], *first[5:], *own[2:], *others[1:]]
     if problem.m <= 16:
         return [*own[:3], *others[:2], *own[3:], *others[2:]]
     return [*own[:6], *others[:1], *own[6:], *others[1:]]

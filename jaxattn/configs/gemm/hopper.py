@@ -117,11 +117,12 @@ def ranked(problem: GemmProblem, arch: Architecture) -> list[HopperGemm]:
     heights: tuple[int, ...] = (64,) if problem.m <= 64 else (64, 128)
     if not problem.transpose_a and (problem.m <= 16 or problem.tiles(16, 32) <= arch.units):
         heights = (16,) if problem.m <= 16 else (16, *heights)
+    all_splits = (1,) if problem.invariant else (1, 2, 3, 4, 6, 8, 16)
     configs: list[HopperGemm] = []
     for block_m in heights:
         for block_n in (32, 64, 96, 128, 192, 256) if problem.quantised else (16, 32, 64, 128, 144, 160, 192, 256):
             tile = _filled(block_m, block_n, problem, arch)
             if not tile.broken_limit(problem, arch) and (block_n % 64 == 0 or block_n < 64 or not problem.reads):
-                counts = [splits for splits in (1, 2, 3, 4, 6, 8, 16) if not problem.bad_splits(splits, tile.block_k)]
+                counts = [splits for splits in all_splits if not problem.bad_splits(splits, tile.block_k)]
                 configs += dict.fromkeys([tile, min((replace(tile, splits=splits) for splits in counts), key=time)])
     return sorted(configs, key=time)

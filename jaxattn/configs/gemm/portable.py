@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from jaxattn.configs.architectures import Architecture
-from jaxattn.configs.gemm.problem import GemmProblem, estimate
+from jaxattn.configs.gemm.problem import FEW_ROWS, GemmProblem, estimate
 from jaxattn.configs.selection import Config, over_shared_memory
 from jaxattn.configs.tiles import amd_switches, cdiv, over_registers, power_of_two, powers_of_two, warp_counts
 from jaxattn.formats import SCALE_BLOCK
@@ -115,7 +115,10 @@ def _loading_wide(config: PortableGemm, problem: GemmProblem, arch: Architecture
 
 def ranked(problem: GemmProblem, arch: Architecture) -> list[PortableGemm]:
     """Legal configs, the likeliest to be fastest first."""
+    all_splits: tuple[int, ...] = (1, 2, 4, 8, 16)
+    if problem.invariant:  # Tilings differ in the matrix instructions that they compile to, so every M gets one.
+        problem, all_splits = replace(problem, m=FEW_ROWS), (1,)
     tilings = [_fitted(config, problem, arch) for config in _tilings(problem, arch)]
-    configs = [replace(config, splits=splits) for config in tilings for splits in (1, 2, 4, 8, 16)]
+    configs = [replace(config, splits=splits) for config in tilings for splits in all_splits]
     legal = [config for config in configs if not config.broken_limit(problem, arch)]
     return sorted(legal, key=lambda c: estimate(problem, arch, c.block_m, c.block_n, c.splits))

@@ -9,6 +9,8 @@ from jaxattn.configs.tiles import cdiv
 MAX_SIZE = 2**30
 MAX_K = 2**28
 MAX_SPLITS = 32
+FEW_ROWS = 64
+"""Up to so many, a product takes about as long as reading its weights, and one more launch shows."""
 GATED = "swiglu"
 """The epilogue of every gated function, under the name by which tuned tables know it."""
 
@@ -44,6 +46,10 @@ class GemmProblem:
     """If it has 16 bits."""
     b_zero_points: str | None = None
     """Their dtype."""
+    normed: bool = False
+    """Whether `a` goes through an RMS norm first."""
+    invariant: bool = False
+    """Whether a row's bits must not depend on `m`."""
 
     @property
     def dtypes(self) -> tuple[str, str]:
@@ -52,6 +58,10 @@ class GemmProblem:
     @property
     def itemsizes(self) -> tuple[int, ...]:
         return tuple(formats.of(name).nbytes(1) for name in self.dtypes)
+
+    @property
+    def b_bits(self) -> int:
+        return formats.of(self.dtypes[1]).bits
 
     @property
     def quantised(self) -> bool:

@@ -23,6 +23,8 @@ def jvp(op: Op, primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) 
     for name, tangent in zip("abb", (moving.a, *moving.weights), strict=False):
         if isinstance(tangent, Quantized) and jax.tree.leaves(tangent):
             raise TypeError(f"gemm has no derivative in {name}, which is Quantized; use jax.lax.stop_gradient on it")
+    if operands.norm_weight is not None:
+        raise TypeError('gemm with a norm_weight has no second-order derivative; use implementation="xla"')
     if options.activation and options.activation.jaxpr is None:
         raise TypeError('the mlp kernels have no second-order derivative; use implementation="xla"')
     if options.activation is None:
@@ -117,11 +119,11 @@ def drop_unused(used: list[bool], *arguments: Any) -> tuple[list[bool], JaxprEqn
 
 
 def transpose(op: Op, cotangents: Sequence[Any], *arrays: Any, call: Call) -> list[Any]:
-    [cotangent], (a, b, bias, *_, residual) = cotangents, call.structure.unflatten(arrays)
+    [cotangent], (a, b, bias, *_, residual, norm_weight) = cotangents, call.structure.unflatten(arrays)
     options: GemmOptions = call.options
     if isinstance(cotangent, ad.Zero):
         return [None] * len(arrays)
-    if options.activation or bias is not None or residual is not None:
+    if options.activation or bias is not None or residual is not None or norm_weight is not None:
         raise TypeError("only a bare gemm can be transposed; use jax.vjp")
     # Each side is a matrix and whether it lies transposed. Their product is the gradient.
     if ad.is_undefined_primal(a):
@@ -133,7 +135,9 @@ def transpose(op: Op, cotangents: Sequence[Any], *arrays: Any, call: Call) -> li
     batch = call.batch((like, left[0], right[0]))
     shared = tuple(axis - len(batch) for axis, size in enumerate(batch) if like.shape[axis] != size)
     x, y = usable([left, (right[0], not right[1])], like.dtype, bool(shared))
-    options = replace(options, transpose_a=left[1], transpose_b=right[1], out_dtype=like.dtype, summed=shared)
+    options = replace(
+        options, transpose_a=left[1], transpose_b=right[1], out_dtype=like.dtype, summed=shared, invariant=False
+    )
     implementation = call.implementation or ("triton" if call.config else None)
     # A forced config suits the forward product's shape, and no other.
     [gradient] = op.bind(GemmOperands(x, y), replace(call, options=options, implementation=implementation, config=None))

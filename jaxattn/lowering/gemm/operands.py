@@ -25,6 +25,8 @@ class GemmOperands(NamedTuple):
     """Arrays in the shape of the product. The activation takes an element of each, after its own inputs."""
     residual: Any = None
     """Is added to the first result."""
+    norm_weight: Any = None
+    """`a` first goes through an RMS norm with it. Such a call has no derivative."""
 
     @property
     def weights(self) -> tuple[Any, ...]:
@@ -51,6 +53,10 @@ class GemmOptions:
     """How many the operands have."""
     joined: bool = False
     """Whether the activation's first two outputs are the halves of one result, as in the gradient of a gated one."""
+    eps: float = 0.0
+    """The norm's."""
+    invariant: bool = False
+    """Whether a row's bits must not depend on the other rows, or on how many there are."""
 
     @property
     def halves(self) -> int:

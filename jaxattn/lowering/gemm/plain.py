@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxattn.lowering.functions.plain import evaluate
 from jaxattn.lowering.gemm.operands import GemmOperands, GemmOptions, plain_dtype, unpaired
+from jaxattn.lowering.norm.plain import normalise
 from jaxattn.lowering.quantize.operands import Quantized
 
 
@@ -20,6 +21,7 @@ def dense(x: Any, dtype: Any) -> jax.Array:
 
 
 def gemm(operands: GemmOperands, options: GemmOptions) -> list[jax.Array]:
+    operands = normed(operands, options)
     a, b, residual = operands.a, operands.b, operands.residual
     # XLA's dot adds in fp32 either way. Asked for the operands' dtype, its kernel also adds a residual and rounds.
     dtype = _multiplied_dtype(a, b, options)
@@ -29,6 +31,14 @@ def gemm(operands: GemmOperands, options: GemmOptions) -> list[jax.Array]:
         return [product if residual is None else product + residual]
     products = [biased(_product(a, each.b, options, jnp.float32), each.bias) for each in operands.products()]
     return activated(products, operands, options)
+
+
+def normed(operands: GemmOperands, options: GemmOptions) -> GemmOperands:
+    """With the norm done, if they have one."""
+    if operands.norm_weight is None:
+        return operands
+    a = normalise(operands.a, operands.norm_weight, options.eps).astype(operands.a.dtype)
+    return operands._replace(a=a, norm_weight=None)
 
 
 def _multiplied_dtype(a: Any, b: Any, options: GemmOptions) -> Any:

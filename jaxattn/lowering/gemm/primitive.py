@@ -14,16 +14,20 @@ from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.gemm.hopper import HopperGemm
 from jaxattn.configs.gemm.portable import PortableGemm
 from jaxattn.configs.gemm.problem import GATED, GemmProblem
+from jaxattn.configs.gemm.serving import HopperServingGemm
 from jaxattn.configs.selection import Family, Registry, on_sm90
 from jaxattn.lowering.functions.records import Function, continuous
 from jaxattn.lowering.functions.tracing import Traced
 from jaxattn.lowering.gemm import derivatives, plain, shards
 from jaxattn.lowering.gemm.operands import GemmOperands, GemmOptions, plain_dtype, scale_fields, sizes
+from jaxattn.lowering.norm.operands import NormOperands, NormOptions
+from jaxattn.lowering.norm.primitive import forward_op
 from jaxattn.lowering.primitive import Call, Op, Run
 from jaxattn.lowering.sharding.division import Axes, Division
 
 REGISTRY = Registry(
     [
+        Family(HopperServingGemm, rules.serving_rule, "jaxattn.lowering.gemm.launches.serving", rules.suits_serving),
         Family(HopperGemm, rules.hopper_rule, "jaxattn.lowering.gemm.launches.hopper", on_sm90),
         Family(PortableGemm, rules.portable_rule, "jaxattn.lowering.gemm.launches.portable"),
     ],
@@ -61,7 +65,7 @@ class Gemm(Op):
         a, b, bias, (m, n, k) = operands.a, operands.weights[0], operands.bias, sizes(operands, options)
         batch = call.batch(operands)
         examples = math.prod(batch)
-        shared_weights = math.prod(call.batch((operands.b, bias, operands.arrays))) == 1
+        shared_weights = math.prod(call.batch((operands.b, bias, operands.arrays, operands.norm_weight))) == 1
         if shared_weights and a.shape[:-2] == batch and not options.transpose_a:
             m, examples = examples * m, 1
         epilogue = None if bias is None else "bias"
@@ -81,6 +85,8 @@ class Gemm(Op):
             exact=options.exact,
             reads=options.sources,
             extra_writes=len(options.dtypes) - 1 + options.joined,
+            normed=operands.norm_weight is not None,
+            invariant=options.invariant,
             **scale_fields(b, options.transpose_b),
         )
 
@@ -117,6 +123,10 @@ class Gemm(Op):
         return plain.activated_as_traced(inputs, operands, options)[0]
 
     def kernels(self, operands: GemmOperands, call: Call, config: Any, arch: Architecture) -> list[jax.Array]:
+        if operands.norm_weight is not None and not (
+            isinstance(config, HopperServingGemm) and config.fuses_norm(self.problem(operands, call))
+        ):
+            operands = _normed(operands, call, arch)
         deep = _deepened(operands, call)
         product = self.launches(config).Product(
             deep, call.options, call.batch(deep), self.problem(operands, call), arch
@@ -124,6 +134,14 @@ class Gemm(Op):
         return [
             x.reshape(like.shape) for x, like in zip(product.run(config), self.results(operands, call), strict=True)
         ]
+
+
+def _normed(operands: GemmOperands, call: Call, arch: Architecture) -> GemmOperands:
+    """By a launch of its own."""
+    given = NormOperands(operands.a, operands.norm_weight, None)
+    own = replace(call, options=NormOptions(call.options.eps, operands.a.dtype), implementation="triton", config=None)
+    [a] = forward_op.run(given, own, forward_op.choose(given, own, arch), arch)
+    return operands._replace(a=a, norm_weight=None)
 
 
 def _deepened(operands: GemmOperands, call: Call) -> GemmOperands:

@@ -21,6 +21,8 @@ class NormOperands(NamedTuple):
 class NormOptions:
     eps: float
     output: np.dtype | Scheme
+    invariant: bool = False
+    """Whether a row's bits must not depend on how many rows there are."""
 
 
 class NormGradOperands(NamedTuple):

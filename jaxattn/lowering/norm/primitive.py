@@ -31,6 +31,7 @@ class _NormOp(Op):
             loaded=sum(x.dtype.itemsize for x in jax.tree.leaves(operands._replace(weight=None))),
             group=block_sizes((width,), output.block)[0] if isinstance(output, Scheme) else 0,
             backward=backward,
+            invariant=not backward and call.options.invariant,
         )
 
     def _launcher(self, operands: Any, call: Call, config: NormConfig, arch: Architecture) -> Any:

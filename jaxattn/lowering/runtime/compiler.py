@@ -97,7 +97,8 @@ def _for_cuda_12(arch: Architecture) -> bool:
 
 def _variant(launch: Launch) -> str:
     """Names what `_own_stages` changes."""
-    return f"-jaxattn-{dict(launch.options).get('whole_lines', False)}-{_for_cuda_12(launch.arch)}"
+    own = dict(launch.options)
+    return f"-jaxattn-{own.get('whole_lines', False)}-{own.get('cluster', 1)}-{_for_cuda_12(launch.arch)}"
 
 
 @contextlib.contextmanager
@@ -113,6 +114,9 @@ def _own_stages(launch: Launch) -> Iterator[None]:
         if stages and dict(launch.options).get("whole_lines"):  # Triton has no word for this prefetch hint.
             emit, copy = stages["ptx"], "cp.async.cg.shared.global"
             stages["ptx"] = lambda *inputs: emit(*inputs).replace(f"{copy} ", f"{copy}.L2::{L2_LINE}B ")
+        if stages and (blocks := dict(launch.options).get("cluster", 1)) > 1:  # Its own clusters share each tensor.
+            lone, threads = stages["ptx"], "\n.reqntid "
+            stages["ptx"] = lambda *inputs: lone(*inputs).replace(threads, f"\n.reqnctapercluster {blocks}{threads}")
         if stages and _for_cuda_12(launch.arch):  # The backend of an older chip has the older assembler.
             older = make_backend(GPUTarget("cuda", 80, 32))
             stages["cubin"] = lambda ptx, metadata: older.make_cubin(ptx, metadata, options, sm)
@@ -130,6 +134,7 @@ def _source(launch: Launch) -> tuple[ASTSource, dict[str, Any]]:
     options = {"enable_fp_fusion": True, **dict(launch.options)}
     buffer_loads = options.pop("buffer_loads", launch.arch.platform == "rocm")
     options.pop("whole_lines", None)
+    options.pop("cluster", None)
     if _for_cuda_12(launch.arch):
         options["ptx_version"] = _CUDA_12_PTX
 

@@ -24,6 +24,7 @@ TRITON_TYPES = {
         "int64": "i64",
         "int32": "i32",
         "uint32": "u32",
+        "uint16": "u16",
         "uint8": "u8",
         "bool": "u8",
     }.items()

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxattn.configs.gemm.hopper import HopperGemm
-from jaxattn.configs.gemm.portable import PortableGemm
+from jaxattn.configs.gemm import CONFIGS, GemmConfig
 from jaxattn.lowering.gemm.operands import GemmOperands, GemmOptions, unpaired
 from jaxattn.lowering.gemm.primitive import gemm_op
 from jaxattn.lowering.primitive import vary_together
@@ -17,8 +16,8 @@ from jaxattn.lowering.quantize.operands import FP8_DTYPES, Quantized
 from jaxattn.ops import activations, arguments
 from jaxattn.ops import weights as check
 from jaxattn.ops.activations import Activation
-from jaxattn.ops.derivatives import reverse_only
-from jaxattn.ops.mlp.passes import MlpOperands, MlpOptions, as_operand, fused
+from jaxattn.ops.derivatives import differentiated_as, reverse_only
+from jaxattn.ops.mlp.passes import MlpOperands, MlpOptions, as_operand, fused, primal
 from jaxattn.ops.mlp.products import Products
 from jaxattn.ops.weights import DEFAULT_EPS, Matrix, OrPair
 
@@ -37,8 +36,9 @@ def mlp(
     eps: float = DEFAULT_EPS,
     residual: ArrayLike | None = None,
     compute_dtype: DTypeLike | None = None,
+    batch_invariant: bool = False,
     implementation: arguments.Implementation = None,
-    config: PortableGemm | HopperGemm | None = None,
+    config: GemmConfig | None = None,
 ) -> jax.Array:
     """`activation(x @ up + up_bias) @ down + down_bias + residual`, with a fused gradient of its own.
 
@@ -55,12 +55,15 @@ def mlp(
         residual: In the shape of the result, which is float32 if this has another dtype than `x`.
         compute_dtype: What the products multiply, those of the gradient too. FP8 takes its scales from the data in
             this call. The result and the gradients keep their dtypes.
+        batch_invariant: As in `gemm`.
         implementation: `None` for the fastest backend known for each product, `"triton"` for kernels, `"portable"` for
             the plain-Triton kernels, or `"xla"` for plain JAX.
         config: Forces the kernel and tiling of the two products that hold the activation and its derivative.
     """
     arguments.check_implementation(implementation, config)
-    arguments.check_config(config, PortableGemm, HopperGemm)
+    arguments.check_config(config, *CONFIGS)
+    batch_invariant = arguments.flag("batch_invariant", batch_invariant)
+    implementation = arguments.invariant_implementation(batch_invariant, implementation)
     if isinstance(x, Quantized):
         raise TypeError("x must be a plain array, got a Quantized; an FP8 compute_dtype quantises it")
     x, up, down = check.matrices(x=x, up=up, down=down)
@@ -71,7 +74,10 @@ def mlp(
     dtype = x.dtype if compute_dtype is None else arguments.one_of("compute_dtype", compute_dtype, COMPUTE_DTYPES)
     fp8, dtype = (dtype, x.dtype) if dtype in FP8_DTYPES else (None, dtype)
 
-    rows = check.normed("x", x, norm_weight, eps, implementation).astype(dtype)
+    norm = check.Norm(eps, implementation, batch_invariant)
+    weight = norm.weight("x", x, norm_weight)
+    rows, weight = norm.or_left_to_product(x, weight) if compute_dtype is None else (norm(x, weight), None)
+    rows = rows.astype(dtype)
     # A transposed FP8 copy has all the tokens on its last axis.
     if flat := x.ndim == 1 or (fp8 is not None and x.ndim > 2):
         rows, residual = jax.tree.map(flattened, (rows, residual))
@@ -84,6 +90,7 @@ def mlp(
         () if up_bias is None else unpaired(up_bias),
         check.bias("down_bias", down_bias, down.shape[1], rank),
         residual,
+        norm_weight=weight,
     )
     operands, traced, arrays = activations.traced(or_identity(activation), vary_together(operands), rank)
     if (hidden := check.activated_width("up", up, n, activation)) != down.shape[0]:
@@ -91,10 +98,20 @@ def mlp(
 
     assert traced
     operands = operands._replace(arrays=arrays)
-    options = MlpOptions(
-        traced, out_dtype, Products(dtype, fp8, arguments.needs_true_fp32(dtype), implementation, config)
+    products = Products(
+        dtype, fp8, arguments.needs_true_fp32(dtype), implementation, config, float(eps), norm.invariant
     )
-    y = _plain(operands, options) if implementation == "xla" and fp8 is None else fused(reverse_only(operands), options)
+    options = MlpOptions(traced, out_dtype, products)
+
+    def norm_first(given: MlpOperands) -> jax.Array:
+        return fused(reverse_only(given._replace(x=norm(given.x, given.norm_weight), norm_weight=None)), options)
+
+    if implementation == "xla" and fp8 is None:
+        y = _plain(operands, options)
+    elif weight is None:
+        y = norm_first(operands)
+    else:
+        y = differentiated_as(norm_first, lambda given: primal(given, options), operands)
     return unflattened(y, x) if flat else y
 
 

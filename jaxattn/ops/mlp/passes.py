@@ -11,7 +11,7 @@ three ways to leave it what it needs:
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -42,6 +42,8 @@ class MlpOperands(NamedTuple):
     residual: Any
     arrays: Any = ()
     """Those that the activation closes over."""
+    norm_weight: Any = None
+    """Only `primal` takes one."""
 
 
 @dataclass(frozen=True)
@@ -76,14 +78,12 @@ class _Kept:
     """The type of each gradient that is asked for, and None for the rest."""
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
-def fused(operands: MlpOperands, options: MlpOptions) -> jax.Array:
+def primal(operands: MlpOperands, options: MlpOptions) -> jax.Array:
     products = options.products
     x = products.factors(operands.x, across=1, down=None).across
     up = [products.factors(w, across=None, down=SCALE_BLOCK).down for w in operands.up]
-    [hidden] = products.multiply(
-        x, up, products.dtype, options.activation, bias=as_operand(operands.up_bias), arrays=operands.arrays
-    )
+    more = {"bias": as_operand(operands.up_bias), "arrays": operands.arrays, "norm_weight": operands.norm_weight}
+    [hidden] = products.multiply(x, up, products.dtype, options.activation, **more)
     hidden = products.factors(hidden, across=1, down=None).across
     return _down(hidden, products.factors(operands.down, across=None, down=SCALE_BLOCK).down, operands, options)
 
@@ -138,7 +138,7 @@ def _as_traced(options: GemmOptions, products: Sequence[jax.Array], arrays: Any)
 
 
 def _backward(options: MlpOptions, kept: _Kept, cotangent: Any) -> tuple[MlpOperands]:
-    products, wanted = options.products, kept.wanted
+    products, wanted = replace(options.products, invariant=False), kept.wanted
     if isinstance(cotangent, SymbolicZero):
         return (MlpOperands._make([None] * len(wanted)),)
     dy = products.factors(cotangent, across=1, down=SCALE_BLOCK if wanted.down else None)
@@ -185,4 +185,5 @@ def _bias_gradient(cotangent: jax.Array, like: Any) -> jax.Array | None:
     return None if like is None else sum_to(cotangent.sum(-2, jnp.float32), like)
 
 
+fused = jax.custom_vjp(primal, nondiff_argnums=(1,))
 fused.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -47,6 +47,9 @@ class Products:
     implementation: Implementation
     config: Config | None
     """For the products that have an activation."""
+    eps: float = 0.0
+    """For a product that has a norm."""
+    invariant: bool = False
 
     def factors(self, x: Any, *, across: int | None, down: int | None) -> Factors:
         """Each size is the lines that share a scale in FP8, or None to leave that factor out."""
@@ -83,6 +86,8 @@ class Products:
             summed=summed,
             sources=len(operands.sources),
             joined=joined,
+            eps=self.eps,
+            invariant=self.invariant,
         )
         rank, config = left.ndim - 2, self.config if activation else None
         if self.implementation == "xla":

@@ -56,7 +56,7 @@ class Product(BaseProduct):
 
         def matrix(x: Any, lines: int, size: int, k_first: bool) -> Descriptor:
             order = -1 if k_first else 1
-            return _descriptor(values(x), (size, problem.k)[::order], (lines, config.block_k)[::order])
+            return descriptor(values(x), (size, problem.k)[::order], (lines, config.block_k)[::order])
 
         return dict(
             a=matrix(self.operands.a, rows, problem.m, problem.transpose_a),
@@ -67,7 +67,7 @@ class Product(BaseProduct):
             ),
             scales=BothScales(*self._both_scales()),
             sources=Sources(
-                sources, tuple(_descriptor(x, (grid.m, int(grid.n)), (rows, PIECE.value)) for x in sources if fed)
+                sources, tuple(descriptor(x, (grid.m, int(grid.n)), (rows, PIECE.value)) for x in sources if fed)
             ),
             grid=grid,
             out=(*(_destination(x, int(grid.n), chunk) for x in staged), *out[len(staged) :]),
@@ -78,10 +78,10 @@ class Product(BaseProduct):
 
 def _destination(out: Output, n: int, chunk: tuple[int, ...]) -> Descriptor:
     """A joined output is seen as a slab for each half, so that a tile that overhangs the first leaves the second be."""
-    (_, m, width), whole = out.shape, _descriptor(out, out.shape, chunk)
+    (_, m, width), whole = out.shape, descriptor(out, out.shape, chunk)
     return whole if width == n else replace(whole, shape=(2, m, n), strides=(n, width, 1))
 
 
-def _descriptor(x: Any, shape: tuple[int, ...], block: tuple[int, ...]) -> Descriptor:
+def descriptor(x: Any, shape: tuple[int, ...], block: tuple[int, ...]) -> Descriptor:
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     return Descriptor(x, shape, strides, block, shared_layout(block[-1], len(shape), formats.of(x.dtype).bits))

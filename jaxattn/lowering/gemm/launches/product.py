@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -69,6 +69,7 @@ class BaseProduct(ABC):
     batch: tuple[int, ...]
     problem: GemmProblem
     arch: Architecture
+    sums_its_splits: ClassVar[bool] = False
 
     @abstractmethod
     def multiply(self, config: Any, epilogue: Epilogue, out: tuple[Output, ...]) -> list[jax.Array]:
@@ -94,7 +95,7 @@ class BaseProduct(ABC):
         kinds = zip(self.options.widths(problem.n), self.options.dtypes, strict=True)
         out = tuple(Output((problem.examples, problem.m, width), dtype) for width, dtype in kinds)
         epilogue = self.epilogue()
-        if config.splits == 1:
+        if config.splits == 1 or self.sums_its_splits:
             return self.multiply(config, epilogue, out)
         partials = Output((problem.examples * config.splits, problem.m, problem.n), jnp.float32)
         elements = 4 * 4 * self.arch.wave_size  # 16 bytes for each thread of four warps

@@ -1,0 +1,123 @@
+"""The config of the sm90 kernel for few rows or quantised weights, and the tilings worth trying."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from jaxattn import formats
+from jaxattn.configs.architectures import KIB, Architecture
+from jaxattn.configs.gemm.problem import FEW_ROWS, GemmProblem
+from jaxattn.configs.selection import Config, over_shared_memory
+from jaxattn.configs.tiles import cdiv, power_of_two, powers_of_two
+
+MAX_STAGES = 16
+
+
+def ineligible(problem: GemmProblem, arch: Architecture) -> str | None:
+    if arch.name != "sm90":
+        return f"it needs an sm90 GPU, and the target is {arch.name}"
+    if problem.examples > 1 or problem.transpose_a or problem.reads or problem.extra_writes:
+        return "the sm90 serving kernel takes one matrix of weights, and no product of a backward pass"
+    if problem.itemsizes[0] != 2 or problem.b_dtype == formats.E4M3_FNUZ.name:
+        return "the sm90 serving kernel takes a 16-bit a, and no float8_e4m3fnuz"
+    if problem.b_zero_points not in (None, "uint8", "uint4"):
+        return "the sm90 serving kernel takes only zero points of uint8 or uint4"
+    row = problem.k if problem.transpose_b else problem.n // problem.halves
+    if problem.k % 8 or row * problem.b_bits % 128:
+        return "the sm90 serving kernel takes only rows that are multiples of 16 bytes"
+    if problem.quantised and problem.n * cdiv(problem.k, problem.b_group) >= 2**31:
+        return "the sm90 serving kernel takes under 2^31 scales"
+    return problem.too_large()
+
+
+def _may_round(problem: GemmProblem) -> bool:
+    """Whether scaled weights may be rounded to the dtype of `a`: the result has no more bits, and they fit."""
+    return problem.out_dtype is None and "float16" not in {problem.dtype} - {problem.b_scale_dtype}
+
+
+@dataclass(frozen=True)
+class HopperServingGemm(Config):
+    """The sm90 kernel for few rows or quantised weights. A tile is `block_m` rows by `block_n` columns of `b`."""
+
+    portable: ClassVar[bool] = False
+
+    block_m: int = 16
+    block_n: int = 128
+    block_k: int = 128
+    stages: int = 4
+    splits: int = 1
+    """Cuts K into so many parts, which a cluster of thread blocks adds up in a fixed order."""
+    warps: int = 4
+
+    @property
+    def step(self) -> int:
+        return self.block_k
+
+    def scaling(self, problem: GemmProblem) -> str | None:
+        """What the scales multiply. For a few rows each group's sums cost less to scale than its weights."""
+        if not problem.quantised:
+            return None
+        if problem.b_scales == "column":
+            return "result"
+        return "weights" if _may_round(problem) and (self.block_m > 16 or problem.invariant) else "sums"
+
+    def group(self, problem: GemmProblem) -> int:
+        """How much of a step has one scale for each column."""
+        return self.block_k if problem.b_scales in (None, "column") else min(self.block_k, problem.b_group)
+
+    def fuses_norm(self, problem: GemmProblem) -> bool:
+        """The rows are weighted before they are normalised, which fp16 lacks the range for."""
+        return self.block_m <= FEW_ROWS and problem.dtype == "bfloat16" and not problem.invariant
+
+    def registers(self, problem: GemmProblem) -> int:
+        """That a thread needs for its sums and its widened weights."""
+        sums = self.block_m * (1 + self.block_k // self.group(problem) * (self.scaling(problem) == "sums"))
+        return self.block_n * (sums + self.block_k // 2 * problem.quantised) // (32 * self.warps)
+
+    def shared_memory(self, problem: GemmProblem) -> int:
+        step = self.block_k * (2 * self.block_m + self.block_n * problem.b_bits // 8 + 4 * problem.normed)
+        sums = 4 * self.block_n * (self.block_m if self.block_m <= FEW_ROWS else 32)
+        return max(self.stages * step, 2 * sums) + sums * (self.splits > 1) + 3 * KIB
+
+    def broken_limit(self, problem: GemmProblem, arch: Architecture) -> str | None:
+        return (
+            ineligible(problem, arch)
+            or self.outside(warps=(4, 8), block_m=powers_of_two(8, 256), block_k=powers_of_two(64, 256))
+            or self.outside(block_n=powers_of_two(16 * self.warps * problem.halves, 256))
+            or self.outside(stages=range(1, MAX_STAGES + 1), splits=(1, 2, 4, 8) if self.block_m <= FEW_ROWS else (1,))
+            or problem.bad_splits(self.splits, self.block_k)
+            or ("its sums and weights do not fit the registers" if self.registers(problem) > 208 else None)
+            or over_shared_memory(self.shared_memory(problem), arch)
+        )
+
+
+def filled(config: HopperServingGemm, problem: GemmProblem, arch: Architecture) -> HopperServingGemm:
+    """With as many stages as leave room for the thread blocks that should share an SM."""
+    blocks = cdiv(problem.tiles(config.block_m, config.block_n) * config.splits, arch.units)
+    blocks = min(blocks + (config.splits > 1), max(512 // (config.registers(problem) + 48) * 4 // config.warps, 1), 4)
+    most = min(cdiv(cdiv(problem.k, config.block_k), config.splits), MAX_STAGES)
+    deepest = (replace(config, stages=stages) for stages in range(most, 0, -1))
+    return next(
+        (x for x in deepest if x.shared_memory(problem) <= arch.shared_memory // blocks - KIB),
+        replace(config, stages=2),
+    )
+
+
+def ranked(problem: GemmProblem, arch: Architecture) -> list[HopperServingGemm]:
+    """Legal configs, the likeliest to be fastest first."""
+    if ineligible(problem, arch):
+        return []
+    if problem.m > FEW_ROWS:
+        tiles = [HopperServingGemm(rows, 128, 64) for rows in (128, 64, 32)]
+    else:
+        rows = max(power_of_two(problem.m), 8)
+        tiles = [
+            HopperServingGemm(rows, n, k, splits=s)
+            for k in (128, 64)[not problem.quantised :]
+            for n in (128, 64)
+            for s in (8, 4, 2, 1)
+        ]
+        tiles.sort(key=lambda c: problem.tiles(c.block_m, c.block_n) * c.splits > 3.5 * arch.units and c.splits > 1)
+    if problem.invariant:  # Each group's sum is rounded, so its length must be the same for every M.
+        tiles = [tile for tile in tiles if tile.splits == 1 and (tile.block_k == 64 or tile.scaling(problem) != "sums")]
+    configs = [filled(config, problem, arch) for config in tiles]
+    return [config for config in configs if not config.broken_limit(problem, arch)]

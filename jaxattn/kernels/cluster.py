@@ -1,0 +1,84 @@
+"""Sums over the thread blocks of an sm90 cluster, through each other's shared memory.
+
+Triton sees single thread blocks: the launch option `cluster` groups so many neighbours. Each of them opens the same
+mailboxes and calls `opened`, then posts to each mailbox and collects from it once, and ends with `leave`.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+
+_ROWS = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+
+_SEND = gl.constexpr(
+    """{
+        .reg .pred p;
+        .reg .b32 to, rank, target, source, barrier;
+        mov.u32 to, %tid.x;
+        mov.u32 rank, %cluster_ctarank;
+        mov.u32 source, %cluster_nctarank;
+        setp.lt.u32 p, to, source;
+        mad.lo.u32 target, rank, $3, $0;
+        mad.lo.u32 source, to, $3, $1;
+        @p mapa.shared::cluster.u32 target, target, to;
+        @p mapa.shared::cluster.u32 barrier, $2, to;
+        @p cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [target], [source], $3, [barrier];
+    }"""
+)
+
+
+class Mailbox(NamedTuple):
+    inbox: gl.shared_memory_descriptor
+    """A row of fp32 from each thread block."""
+    full: gl.shared_memory_descriptor
+
+
+@gluon.jit
+def open_mailbox(BLOCKS: gl.constexpr, SIZE: gl.constexpr) -> Mailbox:
+    full = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    mbarrier.init(full, count=1)
+    mbarrier.expect(full, 4 * BLOCKS * SIZE)
+    return Mailbox(gl.allocate_shared_memory(gl.float32, [BLOCKS, SIZE], _ROWS), full)
+
+
+@gluon.jit
+def opened() -> None:
+    gl.inline_asm("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;", "~{memory}")
+
+
+@gluon.jit
+def post(mailboxes: gl.tuple, tiles: gl.tuple) -> tuple:
+    """Sends row `i` of each tile to thread block `i`. Returns the buffers that they leave from, for `leave`."""
+    outboxes = ()
+    for i in gl.static_range(len(tiles)):
+        outboxes += (gl.allocate_shared_memory(gl.float32, tiles[i].shape, _ROWS),)
+        outboxes[i].store(tiles[i])
+    fence_async_shared()
+    gl.barrier()
+    gl.inline_asm("barrier.cluster.wait;", "~{memory}")
+    for i in gl.static_range(len(tiles)):
+        size = gl.to_tensor(4 * tiles[i].shape[1])
+        gl.inline_asm(_SEND, "r,r,r,r,~{memory}", [mailboxes[i].inbox, outboxes[i], mailboxes[i].full, size])
+    return outboxes
+
+
+@gluon.jit
+def collect(mailboxes: gl.tuple) -> tuple:
+    """The sum of each one's rows, in a fixed order."""
+    sums = ()
+    for i in gl.static_range(len(mailboxes)):
+        mbarrier.wait(mailboxes[i].full, 0)
+        rows = mailboxes[i].inbox.load(gl.BlockedLayout([1, 1], [1, 32], [1, gl.num_warps()], [1, 0]))
+        sums += (gl.sum(rows, 0),)
+    gl.inline_asm("barrier.cluster.arrive.relaxed;", "~{memory}")
+    return sums
+
+
+@gluon.jit
+def leave(outboxes: gl.tuple) -> None:
+    """Waits until all have collected. Naming the buffers keeps Triton from using their memory again before that."""
+    gl.inline_asm("barrier.cluster.wait;", "~{memory}")
+    for i in gl.static_range(len(outboxes)):
+        gl.inline_asm("// $0", "r", [outboxes[i]])

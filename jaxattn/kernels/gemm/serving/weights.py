@@ -1,0 +1,119 @@
+"""From a step's quantised weights in shared memory to the first operand of an MMA.
+
+That operand has a row for each column of the weights, and a thread holds neighbours along K in one register. With K
+last in memory those are neighbours there too. With K first, a thread reads `interleaved` columns at once and takes them
+all, so the operand's rows, and those of the sums, are the columns in another order.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from jaxattn.kernels import pairs
+from jaxattn.kernels.casts import widen_scale
+from jaxattn.kernels.gemm.epilogue import cut
+from jaxattn.kernels.hopper import product_layout, shared_layout
+
+
+@gluon.constexpr_function
+def _fragments(rows: int, columns: int, warps: int, warp_rows: int, together: int) -> gl.DistributedLinearLayout:
+    """Like an MMA's first operand: a warp has `warp_rows` rows at a time, and a thread `together` columns."""
+
+    def doubling(axis: int, start: int, stop: int) -> list[list[int]]:
+        return [[0, 1 << bit][:: 1 if axis else -1] for bit in range(start.bit_length() - 1, stop.bit_length() - 1)]
+
+    return gl.DistributedLinearLayout(
+        reg_bases=doubling(1, 1, together)
+        + doubling(0, 8, warp_rows)
+        + doubling(1, 4 * together, columns)
+        + doubling(0, warps * warp_rows, rows),
+        lane_bases=doubling(1, together, 4 * together) + doubling(0, 1, 8),
+        warp_bases=doubling(0, warp_rows, warps * warp_rows),
+        block_bases=[],
+        shape=[rows, columns],
+    )
+
+
+@gluon.jit
+def read(buffer: gl.shared_memory_descriptor, plan: gl.constexpr) -> tuple:
+    """For each chunk, the uint32 words that hold the codes of neighbours along K."""
+    BITS: gl.constexpr = plan.format.bits * (2 if plan.transpose_b else plan.interleaved)
+    if BITS == 16:
+        WIDTH: gl.constexpr = buffer.shape[1] // 2
+        buffer = buffer.reinterpret(gl.uint16, [buffer.shape[0], WIDTH], shared_layout(WIDTH))
+    if plan.transpose_b:
+        words = buffer.load(_fragments(plan.block_n, plan.block_k // 2, gl.num_warps(), 16, 1)).to(gl.uint32)
+    else:
+        units = buffer.permute((1, 0)).load(_fragments(buffer.shape[1], plan.block_k, gl.num_warps(), 8, 2))
+        even, odd = units.to(gl.uint16).reshape([buffer.shape[1], plan.block_k // 2, 2]).split()
+        words = pairs.pack(even, odd)
+    return cut(words, plan.chunk // 2)
+
+
+@gluon.jit
+def _widened(words: gl.tensor, dtype: gl.constexpr, plan: gl.constexpr) -> gl.tensor:
+    BITS: gl.constexpr = plan.format.bits
+    if plan.transpose_b:
+        return pairs.widen(words, 0, BITS, plan.format, dtype)
+    else:
+        each = ()
+        for i in gl.static_range(plan.interleaved):
+            each += (pairs.widen(words, i * BITS, i * BITS + 16, plan.format, dtype),)
+        x = gl.join(each[0], each[1])
+        if plan.interleaved == 4:
+            x = gl.join(x, gl.join(each[2], each[3]))
+        WARPS: gl.constexpr = gl.num_warps()
+        x = x.reshape([words.shape[0] // (8 * WARPS), WARPS, 8, words.shape[1], 2, plan.interleaved // 2])
+        return x.permute(0, 5, 1, 4, 2, 3).reshape([plan.block_n, words.shape[1]])
+
+
+@gluon.jit
+def in_order(x: gl.tensor, plan: gl.constexpr) -> gl.tensor:
+    """From the sums' `[columns, rows]` to the result's `[rows, columns]`."""
+    if plan.interleaved == 1:
+        return x.permute(1, 0)
+    else:
+        WARPS: gl.constexpr = gl.num_warps()
+        RUNS: gl.constexpr = plan.block_n // (8 * WARPS * plan.interleaved)
+        parts = x.reshape([RUNS, plan.interleaved // 2, WARPS, 2, 8, x.shape[1]])
+        return parts.permute(5, 0, 2, 4, 1, 3).reshape([x.shape[1], plan.block_n])
+
+
+@gluon.jit
+def column_numbers(plan: gl.constexpr) -> gl.tensor:
+    """The tile's column that each row of the sums stands for."""
+    row = gl.arange(0, plan.block_n, gl.SliceLayout(1, product_layout(plan.block_m)))
+    if plan.interleaved == 1:
+        return row
+    else:
+        WARPS: gl.constexpr = gl.num_warps()
+        EXTRA: gl.constexpr = plan.interleaved // 2
+        turn = row // (16 * WARPS)
+        unit = (turn // EXTRA * WARPS + row // 16 % WARPS) * 8 + row % 8
+        return unit * plan.interleaved + turn % EXTRA * 2 + row // 8 % 2
+
+
+@gluon.jit
+def _for_each_row(x: gl.tensor, like: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    return gl.convert_layout(pairs.twice(x, dtype), gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def operand(
+    words: gl.tensor, scale: gl.tensor, zero_point: gl.tensor, dtype: gl.constexpr, plan: gl.constexpr
+) -> gl.tensor:
+    """One chunk, less its zero points, and times its scales if they go with the weights."""
+    x = _widened(words, dtype, plan)
+    OFFSET: gl.constexpr = pairs.offset(plan.format, dtype)
+    if zero_point is not None:
+        x = pairs.subtract(x, _for_each_row(zero_point.to(gl.float32) + OFFSET, x, dtype), dtype)
+    elif OFFSET != 0:
+        x = pairs.subtract(x, pairs.twice(gl.cast(OFFSET, gl.float32), dtype), dtype)
+    if plan.scaling == "weights":
+        wide = widen_scale(scale)
+        if scale.dtype == dtype or scale.dtype == gl.uint8:
+            x = pairs.multiply(x, _for_each_row(wide, x, dtype), dtype)
+        else:  # In two parts, so that a weight is rounded once, and its scale not at all.
+            rest = pairs.multiply(x, _for_each_row(wide - wide.to(dtype).to(gl.float32), x, dtype), dtype)
+            x = pairs.fma(x, _for_each_row(wide, x, dtype), rest, dtype)
+    layout: gl.constexpr = gl.DotOperandLayout(0, product_layout(plan.block_m), 2)
+    return gl.convert_layout(pairs.unpack(x, dtype), layout, assert_trivial=True)

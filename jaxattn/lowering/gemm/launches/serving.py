@@ -1,0 +1,74 @@
+"""The launch of the sm90 kernel for few rows or quantised weights."""
+
+import jax
+import jax.numpy as jnp
+from triton.experimental.gluon import language as gl
+
+from jaxattn import formats
+from jaxattn.configs.gemm.problem import FEW_ROWS
+from jaxattn.configs.gemm.serving import HopperServingGemm
+from jaxattn.kernels.gemm.serving.kernel import gemm_serving_sm90
+from jaxattn.kernels.gemm.serving.records import Operands, Plan
+from jaxattn.lowering.gemm.launches.hopper import descriptor
+from jaxattn.lowering.gemm.launches.product import BaseProduct, Epilogue
+from jaxattn.lowering.gemm.operands import values
+from jaxattn.lowering.quantize.operands import in_whole_bytes
+from jaxattn.lowering.runtime.launch import launch
+from jaxattn.lowering.runtime.records import Descriptor, Output
+
+
+class Product(BaseProduct):
+    sums_its_splits = True
+
+    def multiply(self, config: HopperServingGemm, epilogue: Epilogue, out: tuple[Output, ...]) -> list[jax.Array]:
+        problem, weights, halves = self.problem, self.operands.weights, epilogue.halves
+        columns, interleaved = config.block_n // halves, 1
+        if problem.quantised and not problem.transpose_b:
+            interleaved = min(16 // problem.b_bits, columns // (8 * config.warps))
+        grid = self._grid(config, columns, halves)
+        plan = Plan(
+            block_m=config.block_m,
+            block_n=columns,
+            block_k=config.block_k,
+            chunk=32 if problem.quantised else config.block_k,
+            group=config.group(problem),
+            stages=config.stages,
+            splits=config.splits,
+            one_row_tile=grid.row_tiles == 1,
+            halves=halves,
+            apart=len(weights) == 2,
+            transpose_b=problem.transpose_b,
+            format=formats.of(weights[0].dtype),
+            interleaved=interleaved,
+            scaling=config.scaling(problem),
+            piece=config.block_m if config.block_m <= FEW_ROWS else 32,
+        )
+        a = descriptor(self.operands.a, (problem.m, problem.k), (config.block_m, config.block_k))
+        b = tuple(self._weights(values(weights[half % len(weights)]), plan) for half in range(halves))
+        scales = self._both_scales()[1]
+        return launch(
+            gemm_serving_sm90,
+            grid.total,
+            self.arch,
+            {"num_warps": config.warps, "cluster": config.splits},
+            operands=Operands(a, b, self._norm_weight(plan)),
+            scales=scales * (halves // len(scales)),
+            sources=epilogue.sources,
+            eps=self.options.eps,
+            grid=grid,
+            out=out,
+            plan=plan,
+            **epilogue.arguments,
+        )
+
+    def _weights(self, x: jax.Array, plan: Plan) -> Descriptor:
+        height, width = (plan.block_n, plan.block_k)[:: 1 if plan.transpose_b else -1]
+        if self.problem.quantised:
+            x, width = in_whole_bytes(x)[0].view(jnp.uint8), plan.format.nbytes(width)
+        return descriptor(x, x.shape[-2:], (height, width))
+
+    def _norm_weight(self, plan: Plan) -> Descriptor | None:
+        if (weight := self.operands.norm_weight) is None:
+            return None
+        layout = gl.NVMMASharedLayout(0, formats.of(weight.dtype).bits, rank=2)
+        return Descriptor(weight, (1, self.problem.k), (self.problem.k, 1), (1, plan.block_k), layout)
