@@ -10,5 +10,6 @@ from jaxattn.flax.drop_in import attention_fn
 from jaxattn.flax.linear import Linear
 from jaxattn.flax.mlp import MLP
 from jaxattn.flax.norm import RMSNorm
+from jaxattn.flax.weights import quantize_weights
 
-__all__ = ["MLP", "Attention", "Linear", "RMSNorm", "attention_fn"]
+__all__ = ["MLP", "Attention", "Linear", "RMSNorm", "attention_fn", "quantize_weights"]

@@ -1,5 +1,6 @@
 """A transformer's feed-forward layer, on `mlp`."""
 
+import operator
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
@@ -14,6 +15,7 @@ from jaxattn.flax.adapters import has_qwix_rule, hidden_from_qwix
 from jaxattn.flax.arguments import matmul_precision, size
 from jaxattn.flax.linear import Linear, added
 from jaxattn.flax.norm import RMSNorm, in_prologue
+from jaxattn.flax.weights import promoted
 from jaxattn.ops import arguments
 from jaxattn.ops.activations import Activation, activate, is_gated
 from jaxattn.ops.mlp.dense import COMPUTE_DTYPES, mlp
@@ -41,6 +43,7 @@ class MLP(nnx.Module):
         norm_eps: Its epsilon.
         compute_dtype: As in `mlp`.
         kernel_metadata: For `gate` and `up`, as `bias_metadata` is. Those that begin with `out_` are for `down`.
+        batch_invariant: As in `mlp`.
         implementation: For every op in the layer.
     """
 
@@ -65,6 +68,7 @@ class MLP(nnx.Module):
         out_kernel_metadata: Mapping[str, Any] = _NONE,
         bias_metadata: Mapping[str, Any] = _NONE,
         out_bias_metadata: Mapping[str, Any] = _NONE,
+        batch_invariant: bool = False,
         implementation: arguments.Implementation = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -79,9 +83,11 @@ class MLP(nnx.Module):
             arguments.one_of("compute_dtype", compute_dtype, COMPUTE_DTYPES)
         self.activation, self.dtype, self.compute_dtype = activation, dtype, compute_dtype
         self.precision, self.implementation = precision, implementation
+        self.batch_invariant = arguments.flag("batch_invariant", batch_invariant)
         common: dict[str, Any] = {
             "dtype": dtype,
             "param_dtype": param_dtype,
+            "batch_invariant": batch_invariant,
             "implementation": implementation,
             "rngs": rngs,
         }
@@ -129,18 +135,15 @@ class MLP(nnx.Module):
         """Not if anything was put round a projection, or set on one alone."""
         if not all(type(layer) is MlpProjection and layer.is_bare() for layer in layers):
             return False
-        own = self.dtype, self.precision, self.implementation
-        return all((layer.dtype, layer.precision, layer.implementation) == own for layer in layers)
+        settings = operator.attrgetter("dtype", "precision", "batch_invariant", "implementation")
+        return all(settings(layer) == settings(self) for layer in layers)
 
     @hidden_from_qwix
     def _fused(self, x: Any, inner: list[Any], residual: ArrayLike | None, **normed: Any) -> jax.Array:
         parameters = [
-            (layer.kernel[...], None if layer.bias is None else layer.bias[...]) for layer in (*inner, self.down)
+            (layer.kernel.get_value(), None if layer.bias is None else layer.bias[...]) for layer in (*inner, self.down)
         ]
-        leaves, structure = jax.tree.flatten((x, parameters))
-        x, (*first, (down, down_bias)) = jax.tree.unflatten(
-            structure, self.up.promote_dtype(tuple(leaves), dtype=self.dtype)
-        )
+        x, (*first, (down, down_bias)) = promoted(self.up, (x, parameters), self.dtype)
         up, up_bias = first[0] if len(first) == 1 else zip(*first, strict=True)
         with matmul_precision(self.precision):
             return mlp(
@@ -152,6 +155,7 @@ class MLP(nnx.Module):
                 down_bias=down_bias,
                 residual=residual,
                 compute_dtype=self.compute_dtype,
+                batch_invariant=self.batch_invariant,
                 implementation=self.implementation,
                 **normed,
             )

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxattn.configs.norm import NormConfig
 from jaxattn.flax.arguments import size
+from jaxattn.lowering.quantize.operands import Quantized
 from jaxattn.ops.arguments import Implementation, check_implementation, flag
 from jaxattn.ops.norm import rms_norm
 
@@ -22,6 +23,7 @@ class RMSNorm(nnx.Module):
         zero_centered: Multiply by `1 + scale`, as Gemma's checkpoints expect.
         dtype: Of the result. The default is the common type of the input and `scale`, as in Flax.
         scale_init: The default makes the factor 1.
+        batch_invariant: As in `rms_norm`.
         implementation: As in `rms_norm`.
         config: As in `rms_norm`.
     """
@@ -37,6 +39,7 @@ class RMSNorm(nnx.Module):
         use_scale: bool = True,
         scale_init: nnx.Initializer | None = None,
         scale_metadata: Mapping[str, Any] = MappingProxyType({}),
+        batch_invariant: bool = False,
         implementation: Implementation = None,
         config: NormConfig | None = None,
         rngs: nnx.Rngs,
@@ -44,6 +47,7 @@ class RMSNorm(nnx.Module):
         check_implementation(implementation, config)
         self.num_features, self.zero_centered = size("num_features", num_features), flag("zero_centered", zero_centered)
         self.epsilon, self.dtype, self.implementation, self.config = epsilon, dtype, implementation, config
+        self.batch_invariant = flag("batch_invariant", batch_invariant)
         self.scale: nnx.Param[Any] | None
         if flag("use_scale", use_scale):
             scale_init = scale_init or (nnx.initializers.zeros if zero_centered else nnx.initializers.ones)
@@ -62,6 +66,7 @@ class RMSNorm(nnx.Module):
             eps=self.epsilon,
             residual=residual,
             out_dtype=self._result_dtype(x),
+            batch_invariant=self.batch_invariant,
             implementation=self.implementation,
             config=self.config,
         )
@@ -80,8 +85,9 @@ def in_prologue(norm: Any, x: jax.Array, layer: Any) -> tuple[jax.Array, dict[st
     if norm is None:
         return x, {}
     ours = type(norm) is RMSNorm and norm.scale is not None and norm.config is None
+    ours = ours and norm.batch_invariant <= layer.batch_invariant
     if ours and norm.implementation == layer.implementation and norm._result_dtype(x) == x.dtype:
-        kept = layer.dtype is not None and layer.dtype == x.dtype
-        if kept or (layer.dtype is None and layer.kernel.dtype == x.dtype):
+        kept, kernel = layer.dtype is not None and layer.dtype == x.dtype, layer.kernel.get_value()
+        if kept or (layer.dtype is None and (isinstance(kernel, Quantized) or kernel.dtype == x.dtype)):
             return x, {"norm_weight": norm._weight(), "eps": norm.epsilon}
     return norm(x), {}

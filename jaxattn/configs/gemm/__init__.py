@@ -9,6 +9,8 @@ from jaxattn.configs.selection import Choice, Config
 
 type GemmConfig = portable.PortableGemm | hopper.HopperGemm | serving.HopperServingGemm
 
+_BY_DEFAULT = False
+"""The sm90 serving kernel has not run on a GPU."""
 CONFIGS = portable.PortableGemm, hopper.HopperGemm, serving.HopperServingGemm
 
 
@@ -32,7 +34,7 @@ def hopper_rule(problem: GemmProblem, arch: Architecture) -> Choice:
 def suits_serving(problem: GemmProblem, arch: Architecture) -> bool:
     """Quantised weights beside 16-bit inputs, and few rows."""
     few = problem.m <= FEW_ROWS and not problem.invariant
-    return arch.name == "sm90" and problem.itemsizes[0] == 2 and (problem.quantised or few)
+    return _BY_DEFAULT and arch.name == "sm90" and problem.itemsizes[0] == 2 and (problem.quantised or few)
 
 
 def serving_rule(problem: GemmProblem, arch: Architecture) -> Choice:
@@ -56,8 +58,11 @@ def prefer_plain(problem: GemmProblem, arch: Architecture) -> str | None:
 def candidates(problem: GemmProblem, arch: Architecture) -> Sequence[Config]:
     """The sm90 kernel's best, if it is eligible, with the portable kernel's dealt in where they have a chance."""
     own, others = hopper.ranked(problem, arch), portable.ranked(problem, arch)
-    if suits_serving(problem, arch) and (first := serving.ranked(problem, arch)):
-        return [*first[:5], *own[:2], *others[:1], *first[5:], *own[2:], *others[1:]]
     if problem.m <= 16:
         return [*own[:3], *others[:2], *own[3:], *others[2:]]
     return [*own[:6], *others[:1], *own[6:], *others[1:]]
+
+
+def candidates_with_serving(problem: GemmProblem, arch: Architecture) -> Sequence[Config]:
+    own, others = serving.ranked(problem, arch) if suits_serving(problem, arch) else [], candidates(problem, arch)
+    return [*own[:5], *others[:3], *own[5:], *others[3:]]

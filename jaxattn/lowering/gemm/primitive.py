@@ -32,7 +32,7 @@ REGISTRY = Registry(
         Family(PortableGemm, rules.portable_rule, "jaxattn.lowering.gemm.launches.portable"),
     ],
     prefer_plain=rules.prefer_plain,
-    candidates=rules.candidates,
+    candidates=rules.candidates_with_serving,
     bucketed="m",
 )
 
