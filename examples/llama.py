@@ -80,14 +80,23 @@ class Llama(nnx.Module):
         dtype: Any,
         param_dtype: Any,
         mlp_dtype: Any = None,
+        batch_invariant: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
-        """An FP8 `mlp_dtype` runs the MLPs' products in that type."""
+        """An FP8 `mlp_dtype` runs the MLPs' products in that type.
+
+        With `batch_invariant`, a sequence's logits are the same, bit for bit, whatever shares its batch.
+        """
         options = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
-        self.config, self.layers = config, layers
+        self.config, self.layers, self.batch_invariant = config, layers, batch_invariant
         self.embed = nnx.Embed(config.vocab_size, config.hidden_size, **options)
+        options |= self._invariance()
         self.blocks = nnx.List(Block(config, layers, mlp_dtype, **options) for _ in range(config.num_hidden_layers))
         self.norm = layers.norm(config.hidden_size, epsilon=config.rms_norm_eps, **options)
+
+    def _invariance(self) -> dict[str, Any]:
+        """The plain layers have no such option."""
+        return {"batch_invariant": True} if self.batch_invariant else {}
 
     def __call__(self, tokens: jax.Array, **options: Any) -> jax.Array:
         """The last hidden states. `options` are `Attention`'s."""
@@ -98,7 +107,7 @@ class Llama(nnx.Module):
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         weights = self.embed.embedding[...].astype(hidden.dtype)
-        return self.layers.gemm(hidden, weights, transpose_b=True, out_dtype=jnp.float32)
+        return self.layers.gemm(hidden, weights, transpose_b=True, out_dtype=jnp.float32, **self._invariance())
 
     def loss(self, tokens: jax.Array, segment_ids: jax.Array | None = None) -> jax.Array:
         """Of each next token. With `segment_ids`, only within a document, and -1 marks padding."""

@@ -57,9 +57,9 @@ class Checkpoint:
         """Only in `markup` does the name of a special token stand for that token."""
         return list(map(int, self.tokenizer.encode(text, encode_special_tokens=not markup).ids))
 
-    def load(self, dtype: Any, param_dtype: Any, mlp_dtype: Any = None) -> Llama:
-        dtypes = {"dtype": dtype, "param_dtype": param_dtype, "mlp_dtype": mlp_dtype}
-        model = nnx.eval_shape(lambda: Llama(self.config, rngs=nnx.Rngs(0), **dtypes))
+    def load(self, dtype: Any, param_dtype: Any, mlp_dtype: Any = None, **options: Any) -> Llama:
+        options |= {"dtype": dtype, "param_dtype": param_dtype, "mlp_dtype": mlp_dtype}
+        model = nnx.eval_shape(lambda: Llama(self.config, rngs=nnx.Rngs(0), **options))
         with _reading(self.folder / WEIGHTS) as path:
             weights = load_file(path)
             for parameter, name, is_kernel in _places(model):

@@ -20,6 +20,8 @@ class AppendProblem:
     kv_heads: int
     layout: HeadLayout
     itemsize: int
+    invariant: bool = False
+    """Whether the tile, which orders the norm's sums, must be the same for any number of tokens."""
 
     @property
     def group(self) -> int:
@@ -40,7 +42,7 @@ class AppendConfig(Config):
     warps: int
 
     def tiling(self, problem: AppendProblem) -> Tiling:
-        heads, length = power_of_two(problem.kv_heads), power_of_two(problem.length)
+        heads, length = power_of_two(problem.kv_heads), self.rows if problem.invariant else power_of_two(problem.length)
         if heads * length > self.rows:
             heads = snug(problem.kv_heads, self.rows)
         return Tiling(problem.kv_heads, min(self.rows // heads, length), heads, problem.steps)
@@ -60,7 +62,7 @@ def rule(problem: AppendProblem, arch: Architecture) -> Choice:
         return Choice(None, limit)
     slots, counts = problem.layout.slots, warp_counts(arch)
     rows = power_of_two(problem.length) * power_of_two(problem.kv_heads)
-    if rows <= MAX_ROWS and rows * slots <= _ONE_TILE:
+    if not problem.invariant and rows <= MAX_ROWS and rows * slots <= _ONE_TILE:
         # Many threads share the sines, but a head stays in one warp, whose pairs then meet without a barrier.
         warps = min(max(rows * slots // max(2 * arch.wave_size, slots), counts[0]), 16)
         return Choice(AppendConfig(rows, warps), "one thread block a sequence, which updates its length in place")

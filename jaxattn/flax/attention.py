@@ -14,6 +14,7 @@ from flax.nnx.nn.dtypes import promote_dtype
 from flax.typing import Initializer, PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxattn.configs.rope import RopeConfig
 from jaxattn.flax import rotary
 from jaxattn.flax.adapters import hidden_from_qwix
 from jaxattn.flax.arguments import are_few, matmul_precision, size, xla_if_few
@@ -28,6 +29,8 @@ from jaxattn.ops.rope import DEFAULT_EPS, qk_norm_rope_quant
 
 _NONE: Mapping[str, Any] = MappingProxyType({})
 _LECUN = nnx.initializers.lecun_normal()
+_INVARIANT_ROPE = RopeConfig(rows=8, steps=1, warps=4)
+"""Its tile, which orders the norm's sums, is the same for any number of tokens."""
 
 
 class Attention(nnx.Module):
@@ -56,6 +59,7 @@ class Attention(nnx.Module):
         sinks_metadata: For `sinks`, `[num_heads]`, as `kernel_metadata` is for a kernel.
         cache_metadata: Likewise for the pages, `[P, page_size, num_kv_heads, D]`.
         deterministic_grad: As in `flash_attention`.
+        batch_invariant: A sequence's result is the same, bit for bit, whatever shares its batch.
         implementation: For every op in the layer.
     """
 
@@ -99,6 +103,7 @@ class Attention(nnx.Module):
         sinks_metadata: Mapping[str, Any] = _NONE,
         cache_metadata: Mapping[str, Any] = _NONE,
         deterministic_grad: bool = False,
+        batch_invariant: bool = False,
         implementation: arguments.Implementation = None,
         rngs: nnx.Rngs,
         keep_rngs: bool = True,
@@ -120,6 +125,8 @@ class Attention(nnx.Module):
             raise ValueError("sinks_metadata has no effect without use_sinks=True")
         check.band(causal, window, ())
         arguments.check_implementation(implementation, None)
+        self.batch_invariant = arguments.flag("batch_invariant", batch_invariant)
+        arguments.invariant_implementation(batch_invariant, implementation)
 
         self.causal, self.scale, self.window, self.softcap = causal, scale, window and tuple(window), softcap
         self.frequencies = () if rope is None else rotary.frequencies(rope, rope_dim, self.head_dim)
@@ -130,7 +137,8 @@ class Attention(nnx.Module):
 
         def projection(inputs: tuple[int, ...], outputs: tuple[int, ...], **options: Any) -> Projection:
             options |= {"use_bias": use_bias, "dtype": dtype, "param_dtype": param_dtype, "precision": precision}
-            return Projection(inputs, outputs, implementation=implementation, rngs=rngs, **options)
+            options |= {"batch_invariant": self.batch_invariant, "implementation": implementation}
+            return Projection(inputs, outputs, rngs=rngs, **options)
 
         self.query, self.key, self.value = (
             projection(
@@ -260,7 +268,8 @@ class Attention(nnx.Module):
     def _attend(self, qkv: Any, positions: Any, lengths: Any, cache: PagedCache | None, **dense_options: Any) -> Any:
         qkv = tuple(promote_dtype(qkv, dtype=self.dtype))  # An adapter may have widened one of them.
         options: dict[str, Any] = {"scale": self.scale, "window": self.window, "softcap": self.softcap}
-        options |= {"sinks": _value(self.sinks), "implementation": self.implementation}
+        options |= {"sinks": _value(self.sinks), "batch_invariant": self.batch_invariant}
+        options |= {"implementation": self.implementation}
         with matmul_precision(self.precision):
             if cache is not None:
                 arguments.float_operands(q=qkv[0])
@@ -300,11 +309,14 @@ class Attention(nnx.Module):
         return stream()
 
     def _normalised_and_turned(self, q: jax.Array, k: jax.Array, positions: Any) -> tuple[jax.Array, jax.Array]:
-        implementation = self.implementation
-        if self.query_scale is None:  # XLA would take several launches for the norms.
-            if not self.frequencies:
-                return q, k
-            implementation = xla_if_few(math.prod(q.shape[:-2]), implementation)
+        if not self.frequencies and self.query_scale is None:
+            return q, k
+        how: dict[str, Any] = {"implementation": self.implementation}
+        if self.batch_invariant:  # Nor may XLA work out a few angles while it compiles, with other rounding.
+            how["config"] = _INVARIANT_ROPE
+            positions = jax.lax.optimization_barrier(jnp.arange(q.shape[-3]) if positions is None else positions)
+        elif self.query_scale is None:  # XLA would take several launches for the norms.
+            how["implementation"] = xla_if_few(math.prod(q.shape[:-2]), self.implementation)
         fused = functools.partial(
             qk_norm_rope_quant,
             norm=self.query_scale is not None,
@@ -312,7 +324,7 @@ class Attention(nnx.Module):
             k_weight=_value(self.key_scale),
             eps=self.norm_eps,
             interleaved=self.rope_interleaved,
-            implementation=implementation,
+            **how,
         )
         return rotary.turn(fused, q, k, positions, self.frequencies)
 

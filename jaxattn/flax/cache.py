@@ -134,7 +134,8 @@ class PagedCache(nnx.Module):
             counts = clamp(integers("lengths", counts, lengths.shape), 0, length)
         held = Held(self.keys.get(), self.values.get(), lengths, None if self.oldest is None else self.oldest[...])
         operands = AppendOperands(qkv, held, table, counts, rotary.positions, rotary.frequencies, rotary.weights)
-        how = AppendOptions(self._most(table), _left(options["window"]), self.ring, rotary.interleaved, rotary.eps)
+        left, invariant = _left(options["window"]), options["batch_invariant"]
+        how = AppendOptions(self._most(table), left, self.ring, rotary.interleaved, rotary.eps, invariant)
 
         def attend(operands: AppendOperands, how: AppendOptions) -> tuple[jax.Array, Held]:
             q, held = rope_append(operands, how, implementation=options["implementation"])

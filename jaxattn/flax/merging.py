@@ -8,7 +8,7 @@ from flax import nnx
 
 from jaxattn.flax.linear import Projection
 
-_SETTINGS = "dtype", "precision", "preferred_element_type", "implementation", "use_bias"
+_SETTINGS = "dtype", "precision", "preferred_element_type", "implementation", "batch_invariant", "use_bias"
 
 
 def merged(**projections: Any) -> Projection:

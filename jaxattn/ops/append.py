@@ -7,7 +7,7 @@ from jaxattn.lowering.append import plain
 from jaxattn.lowering.append.operands import AppendOperands, AppendOptions, Held
 from jaxattn.lowering.append.primitive import append_op
 from jaxattn.lowering.primitive import vary_together
-from jaxattn.ops.arguments import Implementation, check_config, check_implementation
+from jaxattn.ops.arguments import Implementation, check_config, check_implementation, invariant_implementation
 
 
 def rope_append(
@@ -24,6 +24,7 @@ def rope_append(
     """
     check_implementation(implementation, config)
     check_config(config, AppendConfig)
+    implementation = invariant_implementation(options.invariant, implementation)
     if implementation == "xla":
         q, held = append_op.unbound(lambda x: plain.append(x, options), operands, options, batch_rank=0)
     else:

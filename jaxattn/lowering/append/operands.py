@@ -46,6 +46,7 @@ class AppendOptions:
     """A token overwrites the one that lies so far before it."""
     interleaved: bool = False
     eps: float | None = None
+    invariant: bool = False
 
 
 def query_like(operands: AppendOperands) -> jax.ShapeDtypeStruct:

@@ -37,6 +37,7 @@ class RopeAppend(ServingOp):
             kv_heads=operands.held.keys.rows.shape[-2],
             layout=head_layout(dim, 0, 2 * pairs, call.options.interleaved or not pairs, dim),
             itemsize=operands.qkv[0].dtype.itemsize,
+            invariant=call.options.invariant,
         )
 
     def axes(self, operands: AppendOperands, call: Call) -> tuple[Any, Any]:
