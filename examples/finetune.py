@@ -17,9 +17,9 @@ from llama import train_step
 from pretrained import SMOLLM2, Checkpoint, compute_dtype
 
 
-def pack(documents: Iterable[list[int]], batch: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+def pack(texts: Iterable[list[int]], batch: int, length: int) -> tuple[np.ndarray, np.ndarray]:
     """Tokens and segment ids, `[batches, batch, length]`. A document may span rows. Padding has id -1."""
-    pairs = np.concatenate([[document, [number] * len(document)] for number, document in enumerate(documents)], 1)
+    pairs = np.concatenate([[document, [number] * len(document)] for number, document in enumerate(texts)], 1)
     padded = np.pad(pairs, [(0, 0), (0, -pairs.shape[1] % (batch * length))], constant_values=-1)
     tokens, segment_ids = padded.astype(np.int32).reshape(2, -1, batch, length)
     return tokens.clip(0), segment_ids
@@ -30,6 +30,11 @@ def read(path: Path) -> str:
     if text is None or not str(text).strip():
         raise typer.BadParameter(f"{path} holds no text")
     return str(text).replace("\r\n", "\n")
+
+
+def documents(checkpoint: Checkpoint, files: list[Path] | None) -> list[list[int]]:
+    texts = [read(path) for path in files] if files else pydoc_data.topics.topics.values()
+    return [[*checkpoint.encode(text), checkpoint.end_token] for text in texts]
 
 
 def main(
@@ -46,13 +51,13 @@ def main(
     save: Annotated[Path | None, typer.Option(file_okay=False, help="A new folder for the result.")] = None,
 ) -> None:
     """Fine-tune on packed documents."""
-    texts = [read(path) for path in files] if files else list(pydoc_data.topics.topics.values())
     if save is not None:
         save.mkdir(parents=True, exist_ok=True)
         if any(save.iterdir()):
             raise typer.BadParameter(f"{save} is not empty", param_hint="--save")
     checkpoint = Checkpoint(model)
-    tokens, segment_ids = pack(([*checkpoint.encode(text), checkpoint.end_token] for text in texts), batch, length)
+    texts = documents(checkpoint, files)
+    tokens, segment_ids = pack(texts, batch, length)
     print(f"{len(texts)} documents in {len(tokens)} batches of {batch} x {length} tokens")
 
     llama = checkpoint.load(compute_dtype(), jnp.float32, jaxattn.fp8_dtype() if fp8 else None)

@@ -1,4 +1,4 @@
-"""Generates text with SmolLM2: one prefill of all the prompts, then a token at a time from the paged cache."""
+"""Generates text with SmolLM2: one prefill of all the prompts, then a token at a time from a pool of pages."""
 
 import functools
 from typing import Annotated, Any
@@ -12,12 +12,15 @@ from flax import nnx
 import jaxattn
 from llama import Llama
 from pretrained import SMOLLM2, Checkpoint, compute_dtype
+from weights import Weights, convert
 
+PAGE_SIZE = 64
+"""`Attention`'s default."""
 SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
 BEFORE, AFTER = f"<|im_start|>system\n{SYSTEM}<|im_end|>\n<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n"
 
 
-@functools.partial(jax.jit, static_argnames=("steps", "temperature", "cache_dtype"))
+@functools.partial(jax.jit, static_argnames=("steps", "temperature", "cache_dtype", "pages"))
 def generate(
     model: Llama,
     prompts: Any,
@@ -28,9 +31,14 @@ def generate(
     end_token: int,
     temperature: float = 0.0,
     cache_dtype: Any = None,
+    pages: int | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """Up to `steps` tokens after each right-padded prompt, then `end_token`s; and their log-probabilities."""
-    model.init_cache(len(prompts), prompts.shape[1] + steps, cache_dtype)
+    """Up to `steps` tokens after each right-padded prompt, then `end_token`s; and their log-probabilities.
+
+    The sequences share a pool of so many `pages`. With None, each has room for the longest.
+    """
+    model.init_cache(len(prompts), prompts.shape[1] + steps, cache_dtype, pages=pages)
+    model.reserve(lengths + steps)
     logits = model.extend(prompts, lengths)
     graph, cache, *parameters = nnx.split(model, nnx.Cache, ...)
 
@@ -69,6 +77,8 @@ def main(
     seed: int = 0,
     chat: Annotated[bool, typer.Option(help="Treat each prompt as a user's message.")] = True,
     fp8: Annotated[bool, typer.Option(help="Keep the cache in FP8.")] = False,
+    weights: Annotated[Weights, typer.Option(help="Their format.")] = Weights.bf16,
+    batch_invariant: Annotated[bool, typer.Option(help="No prompt changes another's logits by a bit.")] = False,
 ) -> None:
     """Generate text with prefill and a paged cache."""
     checkpoint = Checkpoint(model)
@@ -77,8 +87,11 @@ def main(
         raise typer.BadParameter("a prompt is empty")
     if lengths.max() + tokens > (most := checkpoint.config.max_position_embeddings):
         raise typer.BadParameter(f"{lengths.max()} tokens of prompt and {tokens} more exceed the model's {most}")
+    llama = checkpoint.load(compute_dtype(), compute_dtype(), batch_invariant=batch_invariant)
+    llama.merge_projections()
+    convert(llama, weights)
     answers, _ = generate(
-        checkpoint.load(compute_dtype(), compute_dtype()),
+        llama,
         batch,
         lengths,
         jax.random.key(seed),
@@ -86,6 +99,7 @@ def main(
         end_token=checkpoint.end_token,
         temperature=temperature,
         cache_dtype=jaxattn.fp8_dtype() if fp8 else None,
+        pages=int(np.ceil((lengths + tokens) / PAGE_SIZE).sum()),
     )
     for prompt, answer in zip(prompts, answers.tolist(), strict=True):
         print(f"> {prompt}\n{checkpoint.tokenizer.decode(answer, skip_special_tokens=True)}\n")

@@ -14,25 +14,46 @@ from rich.table import Table
 from llama import JAXATTN, Config, Layers, Llama
 from measuring import SIZES, Size, Work, best_attention, checked_difference, random_tokens, tokens_a_second
 from plain_layers import PlainLlama, plain_layers
+from weights import Weights, convert, copy_dequantised
 
 STEPS = 32
 """Of decoding, in one call."""
 LLAMA_3_8B = Config(128256, 4096, 14336, 32, 32, 8, rope_theta=500_000.0)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _random_model(config: Config, layers: Layers, seed: int) -> Llama:
-    rngs, kind = nnx.Rngs(jax.random.key(seed, impl="rbg")), Llama if layers is JAXATTN else PlainLlama
-    model = kind(config, layers, dtype=jnp.bfloat16, param_dtype=jnp.bfloat16, rngs=rngs)
-    model.merge_projections()
+class Variant(NamedTuple):
+    weights: Weights = Weights.bf16
+    batch_invariant: bool = False
+
+
+DEFAULT = Variant()
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _random_model(config: Config, layers: Layers, variant: Variant, seed: int) -> Llama:
+    def made(kind: type[Llama], layers: Layers, **options: Any) -> Llama:
+        rngs = nnx.Rngs(jax.random.key(seed, impl="rbg"))
+        return kind(config, layers, dtype=jnp.bfloat16, param_dtype=jnp.bfloat16, rngs=rngs, **options)
+
+    model = made(Llama, JAXATTN, batch_invariant=variant.batch_invariant)
+    if layers is JAXATTN:
+        model.merge_projections()
+    if model.blocks:
+        convert(model, variant.weights)
+    if layers is not JAXATTN:
+        copy_dequantised(model, model := made(PlainLlama, layers))
+        model.merge_projections()
     return model
 
 
-def random_model(config: Config, layers: Layers) -> Llama:
-    """The same weights whatever the layers. One small program makes each block."""
-    model: Llama = _random_model(replace(config, num_hidden_layers=0), layers, 0)
+def random_model(config: Config, layers: Layers, variant: Variant) -> Llama:
+    """One small program makes each block. The plain layers get the same weights, in bfloat16."""
+    model: Llama = _random_model(
+        replace(config, num_hidden_layers=0), layers, variant._replace(weights=Weights.bf16), 0
+    )
     one = replace(config, num_hidden_layers=1, vocab_size=1)
-    model.blocks = nnx.List(_random_model(one, layers, 1 + i).blocks[0] for i in range(config.num_hidden_layers))
+    seeds = range(1, 1 + config.num_hidden_layers)
+    model.blocks = nnx.List(_random_model(one, layers, variant, seed).blocks[0] for seed in seeds)
     return model
 
 
@@ -61,8 +82,8 @@ def decode(state: tuple[Llama, jax.Array], length: int) -> tuple[Llama, jax.Arra
     return jax.lax.fori_loop(0, STEPS, step, state)
 
 
-def prefilling(config: Config, layers: Layers, batch: int, length: int) -> Work:
-    model, prompts = random_model(config, layers), random_tokens(config, batch, length)
+def prefilling(config: Config, layers: Layers, batch: int, length: int, variant: Variant = DEFAULT) -> Work:
+    model, prompts = random_model(config, layers, variant), random_tokens(config, batch, length)
     model.init_cache(batch, length)
     state = model, jnp.zeros((batch, config.vocab_size))
     step = prefill.lower(state, prompts).compile()
@@ -70,9 +91,9 @@ def prefilling(config: Config, layers: Layers, batch: int, length: int) -> Work:
     return Work(lambda state: step(state, prompts), (model, logits.copy()), prompts.size, logits)
 
 
-def decoding(config: Config, layers: Layers, batch: int, length: int) -> Work:
+def decoding(config: Config, layers: Layers, batch: int, length: int, variant: Variant = DEFAULT) -> Work:
     """The logits to compare are those of a first step after the prompts."""
-    model, tokens = random_model(config, layers), random_tokens(config, batch, length + 1)
+    model, tokens = random_model(config, layers, variant), random_tokens(config, batch, length + 1)
     model.init_cache(batch, length + STEPS)
     model, _ = prefill((model, jnp.zeros(0)), tokens[:, :-1])
     logits = jax.jit(Llama.extend)(model, tokens[:, -1:])
@@ -85,12 +106,18 @@ class Case(NamedTuple):
     config: Config
     batch: int
     length: int
+    variant: Variant = DEFAULT
 
 
-CASES = {
+_CASES = {
     "1B prefill": Case(prefilling, SIZES[Size.billion], 1, 8192),
     "1B decode": Case(decoding, SIZES[Size.billion], 8, 8192),
     "8B decode": Case(decoding, LLAMA_3_8B, 1, 2048),
+}
+CASES = {
+    **{f"{name}, bf16": case for name, case in _CASES.items()},
+    **{f"8B decode, {each}": _CASES["8B decode"]._replace(variant=Variant(each)) for each in Weights},
+    **{f"{name}, invariant": case._replace(variant=Variant(batch_invariant=True)) for name, case in _CASES.items()},
 }
 
 
@@ -108,7 +135,7 @@ def main(
         typer.echo(f"Measuring {name}", err=True)
         if device.platform != "gpu" if tiny is None else tiny:
             case = case._replace(config=SIZES[Size.tiny], batch=2, length=16)
-        works = [case.work(case.config, layers, case.batch, case.length) for layers in (JAXATTN, plain)]
+        works = [case.work(case.config, layers, case.batch, case.length, case.variant) for layers in (JAXATTN, plain)]
         difference, tokens = (
             checked_difference(name, *works),
             works[0].tokens // (STEPS if case.work is decoding else 1),

@@ -18,6 +18,8 @@ from flax import nnx
 
 import finetune
 import generate
+import perplexity
+import serving
 import throughput
 from llama import Block, Llama
 from plain_layers import plain_layers
@@ -85,7 +87,7 @@ def test_generation_and_packed_kernels_match_plain_jax(checkpoint):
     prompts, lengths = generate.encoded(checkpoint, PROMPTS, chat=True)
     with jax.default_matmul_precision("highest"):
         model = checkpoint.load(jnp.float32, jnp.float32)
-        options = {"steps": STEPS, "end_token": checkpoint.end_token}
+        options = {"steps": STEPS, "end_token": checkpoint.end_token, "pages": 2}
         answers, scores = map(np.asarray, generate.generate(model, prompts, lengths, jax.random.key(0), **options))
         assert checkpoint.tokenizer.decode(answers[0], skip_special_tokens=True) == "The capital of France is Paris."
 
@@ -123,10 +125,28 @@ def test_fine_tuning_learns_and_saves(one_layer, tmp_path):
 
 
 @pytest.mark.xdist_group("one layer")
-def test_the_command_samples_from_a_local_folder_with_an_fp8_cache(one_layer):
-    options = "Once", "--model", one_layer, "--fp8", "--no-chat", "--tokens", 4, "--temperature", 50
+def test_the_command_samples_from_a_local_folder_with_int8_weights_and_an_fp8_cache(one_layer):
+    options = (
+        "Once",
+        "--model",
+        one_layer,
+        "--fp8",
+        "--weights",
+        "int8",
+        "--no-chat",
+        "--tokens",
+        4,
+        "--temperature",
+        50,
+    )
     first, again, other = (run(generate, *options, "--seed", seed) for seed in (0, 0, 1))
     assert first[0] == 0 and first == again != other
+
+
+@pytest.mark.xdist_group("one layer")
+def test_perplexity_is_that_of_plain_jax_on_the_dequantised_weights(one_layer):
+    code, output = run(perplexity, "--model", one_layer, "--weights", "uint4", "--rows", 1, "--length", 16)
+    assert code == 0 and re.search(r"uint4 +│ [1-9]", output), output  # It raises if they differ.
 
 
 def test_bad_input_is_named(checkpoint, tmp_path):
@@ -169,3 +189,8 @@ def test_throughput_compares_and_times_every_row():
     code, output = run(throughput, "--size", "tiny", "--decode-batch", 2)
     rows = re.findall(r"(training|training, FP8|training, packed|decoding) +│ [1-9][\d,]* +│ [1-9]", output)
     assert code == 0 and len(rows) == 4, output
+
+
+def test_serving_compares_and_times_a_row():
+    code, output = run(serving, "--tiny", "--only", "prefill, bf16")
+    assert code == 0 and re.search(r"1B prefill, bf16 +│ \d", output), output
