@@ -18,7 +18,7 @@ class Architecture:
     name: str
     platform: Platform
     units: int
-    """Streaming multiprocessors or compute units."""
+    """Streaming multiprocessors or compute units, as the driver counts them: on Radeon, work-group processors."""
     shared_memory: int
     """Bytes of shared memory (LDS) that one program may use."""
     wave_size: int = 32
@@ -28,6 +28,16 @@ class Architecture:
     def fp8(self) -> str | None:
         """The name of the FP8 dtype that the chip converts in hardware."""
         return next((flavour.name for flavour in FP8 if flavour.native_on(self.name)), None)
+
+    @property
+    def radeon(self) -> bool:
+        """Whether its compute units come in pairs, as work-group processors. A program may span a pair."""
+        return bool(re.match(r"gfx1[01]|gfx120", self.name))
+
+    @property
+    def rounds_bf16(self) -> bool:
+        """Whether it has an instruction for that."""
+        return self.platform != "rocm" or self.name in ("gfx950", "gfx1250")
 
 
 INTERPRETER = Architecture("interpreter", "cpu", units=1, shared_memory=1024 * KIB)
@@ -45,8 +55,8 @@ ARCHITECTURES = {
         Architecture("gfx942", "rocm", 304, 64 * KIB, wave_size=64, chiplets=8),
         Architecture("gfx950", "rocm", 256, 160 * KIB, wave_size=64, chiplets=8),
         Architecture("gfx1250", "rocm", 256, 320 * KIB),
-        Architecture("gfx1100", "rocm", 96, 64 * KIB),
-        Architecture("gfx1201", "rocm", 64, 64 * KIB),
+        Architecture("gfx1100", "rocm", 48, 64 * KIB),
+        Architecture("gfx1201", "rocm", 32, 64 * KIB),
     )
 }
 

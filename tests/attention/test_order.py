@@ -1,4 +1,4 @@
-"""The portable kernels' order of work: chiplets, paired tiles and the reversed walk."""
+"""The portable kernels' order of work: chiplets, paired tiles, the reversed walk, and Radeon's one loop."""
 
 import jax
 import numpy as np
@@ -9,6 +9,7 @@ from jaxattn.kernels.attention.description import Visibility
 from jaxattn.kernels.attention.records import Tiling
 from jaxattn.lowering.attention import visits
 from jaxattn.lowering.attention.operands import AttentionOperands, Cache, DenseKV
+from jaxattn.lowering.runtime import target
 from tests.attention.cases import case, check, ints, normal, program
 
 SWITCHES = {"chiplets": 8, "paired": True, "reverse": True}
@@ -33,6 +34,16 @@ def configs(splits=1):
 )
 def test_every_tile_is_still_computed_once(call, splits):
     check(call, config=configs(splits))
+
+
+def test_radeons_kernels():
+    """They have one loop, reload their own rows in parts, and round their weights with integer instructions."""
+    call = case(1, 70, heads=(1, 1), dims=(152, 80), causal=True)
+    run, arguments = program(call)
+    walking = [x for x in explain(run, *arguments, arch="gfx1100") if x.kernel != "attention_statistics"]
+    assert len(walking) == 4 and all(record.config.reload for record in walking)
+    with target.assume("gfx1100"):
+        check(call, implementation="portable")
 
 
 def test_paired_tiles_take_half_the_programs():

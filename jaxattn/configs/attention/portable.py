@@ -1,7 +1,7 @@
 """Configs and rules for the portable attention kernels."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from jaxattn.configs.architectures import Architecture
@@ -13,6 +13,8 @@ from jaxattn.configs.tiles import Loop, amd_switches, cdiv, warp_counts
 BLOCKS = (16, 32, 64, 128, 256)
 STAGES = range(1, 6)
 SPLITS = range(1, MAX_SPLITS + 1)
+RELOADED_PART = 64
+"""Channels."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,10 @@ class PortableAttention(Config):
     """Walks the keys from the diagonal down."""
     buffer_loads: bool = False
     """AMD only: reads and writes arrays under 2 GiB with 32-bit offsets."""
+    matrix_side: int = 16
+    """AMD only: the rows and columns of a matrix instruction. The Instinct chips with waves of 64 also have 32."""
+    reload: bool = False
+    """Loads the tile's own rows again at every step, a few channels at a time, where registers cannot hold them."""
 
     @property
     def loop(self) -> Loop:
@@ -48,9 +54,9 @@ class PortableAttention(Config):
         return (
             problem.too_large()
             or self.outside(block_q=BLOCKS, block_k=BLOCKS, warps=_warps(arch), stages=STAGES, splits=SPLITS)
-            or self.outside(**amd_switches(arch))
+            or self.outside(matrix_side=_matrix_sides(arch), **amd_switches(arch))
             or _pipelined_mask(self.stages, problem, arch)
-            or over_shared_memory(shared_memory(self.loop, problem, arch, backward=False), arch)
+            or over_shared_memory(shared_memory(self.loop, problem, arch, False, self.reload), arch)
         )
 
 
@@ -76,6 +82,8 @@ class PortableAttentionGrad(Config):
     paired: bool = False
     reverse: bool = False
     buffer_loads: bool = False
+    matrix_side: int = 16
+    reload: bool = False
 
     @property
     def dq(self) -> Loop:
@@ -90,13 +98,18 @@ class PortableAttentionGrad(Config):
             problem.too_large()
             or self.outside(dq_block_q=BLOCKS, dq_block_k=BLOCKS, dq_warps=_warps(arch), dq_stages=STAGES)
             or self.outside(dkdv_block_k=BLOCKS, dkdv_block_q=BLOCKS, dkdv_warps=_warps(arch), dkdv_stages=STAGES)
-            or self.outside(splits=SPLITS, **amd_switches(arch))
-            or over_shared_memory(max(shared_memory(x, problem, arch, True) for x in (self.dq, self.dkdv)), arch)
+            or self.outside(splits=SPLITS, matrix_side=_matrix_sides(arch), **amd_switches(arch))
+            or over_shared_memory(shared_memory(self.dq, problem, arch, True, self.reload), arch)
+            or over_shared_memory(shared_memory(self.dkdv, problem, arch, True, self.reload), arch)
         )
 
 
 def _warps(arch: Architecture) -> tuple[int, ...]:
     return tuple(warps for warps in warp_counts(arch) if warps <= 16)
+
+
+def _matrix_sides(arch: Architecture) -> tuple[int, ...]:
+    return (16, 32) if arch.wave_size == 64 else (16,)
 
 
 def _pipelined_mask(stages: int, problem: AttentionProblem, arch: Architecture) -> str | None:
@@ -109,7 +122,7 @@ def _padded(width: int) -> int:
     return cdiv(width, 16) * 16
 
 
-def shared_memory(loop: Loop, problem: AttentionProblem, arch: Architecture, backward: bool) -> int:
+def shared_memory(loop: Loop, problem: AttentionProblem, arch: Architecture, backward: bool, reload: bool) -> int:
     """An estimate of what Triton allocates. Lowering checks the real figure."""
     qk, value = (_padded(width) * problem.itemsize for width in (problem.head_dim, problem.value_dim))
     resident = loop.own * (qk + value * backward)
@@ -119,9 +132,12 @@ def shared_memory(loop: Loop, problem: AttentionProblem, arch: Architecture, bac
     # AMD's chips copy straight into LDS.
     asynchronous = arch.name in ("sm90", "sm100")
     buffers = loop.stages if asynchronous or arch.name in ("gfx950", "gfx1250") else max(1, loop.stages - 1)
-    scratch = pairs * max(problem.bias_itemsize, problem.itemsize * (not asynchronous))
+    # On AMD the weights stay in registers if each warp has whole rows of them.
+    in_registers = asynchronous or (arch.platform == "rocm" and loop.own >= 16 * loop.warps)
+    scratch = pairs * max(problem.bias_itemsize, problem.itemsize * (not in_registers))
     if arch.platform == "rocm":  # Here a tile's own rows only pass through on their way to registers.
-        return max(loop.own * max(qk, value), buffers * stage + scratch)
+        own = loop.own * (RELOADED_PART * problem.itemsize if reload else max(qk, value))
+        return max(own, buffers * stage + scratch)
     if problem.itemsize == 4 and not problem.exact:  # Each operand is also split into halves.
         scratch += loop.step * max(qk, value)
     return resident + buffers * stage + scratch
@@ -131,7 +147,6 @@ class _Preferred(NamedTuple):
     forward: Loop
     dq: Loop
     dkdv: Loop
-    waves_per_eu: int = 0
     separate_dv: bool = False
 
 
@@ -165,14 +180,6 @@ def _crowded(problem: AttentionProblem, arch: Architecture) -> bool:
 
 
 def _preferred(problem: AttentionProblem, arch: Architecture) -> tuple[_Preferred, str]:
-    if arch.platform == "rocm":
-        tilings, reason = amd.tilings(problem, arch)
-        forward, dq = (
-            amd.largest_that_fills(choices, problem.query_tiles, arch) for choices in (tilings.forward, tilings.dq)
-        )
-        return _Preferred(
-            forward, dq, amd.largest_that_fills(tilings.dkdv, problem.key_tiles, arch), *tilings[3:]
-        ), reason
     table = _TABLES.get(arch.name, _OTHER_NVIDIA)
     width = min(width for width in table if width >= problem.widest)
     kind = f"{arch.name} tiling" if arch.name in _TABLES else "safe tiling"
@@ -180,7 +187,12 @@ def _preferred(problem: AttentionProblem, arch: Architecture) -> tuple[_Preferre
 
 
 def _fitted(
-    loop: Loop, tiles: Callable[[int], int], problem: AttentionProblem, arch: Architecture, backward: bool
+    loop: Loop,
+    tiles: Callable[[int], int],
+    problem: AttentionProblem,
+    arch: Architecture,
+    backward: bool,
+    reload: bool = False,
 ) -> Loop:
     """Shrinks a tiling to suit fp32, to give more units a program, and to fit shared memory."""
     if problem.itemsize == 4 and arch.platform != "cpu":
@@ -190,7 +202,7 @@ def _fitted(
         loop = _FEW_SCORES
     if loop.own > 64 and (tiles(loop.own) < arch.units or tiles(64) == tiles(loop.own)):
         loop = loop._replace(own=64, warps=4)
-    while shared_memory(loop, problem, arch, backward) > arch.shared_memory:
+    while shared_memory(loop, problem, arch, backward, reload) > arch.shared_memory:
         if loop.stages > 2 or (loop.step == 16 and loop.stages > 1):
             loop = loop._replace(stages=loop.stages - 1)
         elif loop.step > 16:
@@ -207,33 +219,60 @@ def _choose(config: Config, reason: str, problem: AttentionProblem, arch: Archit
     return Choice(None, limit) if limit else Choice(config, reason)
 
 
+def _amd_loop(
+    choices: tuple[Loop, ...],
+    tiles: Callable[[int], int],
+    problem: AttentionProblem,
+    arch: Architecture,
+    backward: bool,
+    reload: bool,
+) -> Loop:
+    return _fitted(amd.largest_that_fills(choices, tiles, arch), tiles, problem, arch, backward, reload)
+
+
+def _amd_forward(problem: AttentionProblem, arch: Architecture) -> tuple[PortableAttention, str]:
+    (choices, _, fields), reason = amd.tilings(problem, arch, backward=False)
+    loop = _amd_loop(choices, problem.query_tiles, problem, arch, False, "reload" in fields)
+    switches = amd.switches(problem.query_tiles(loop.own), problem.examples * problem.q_heads, problem, arch)
+    splits, side = amd.forward_splits(loop, problem, arch), amd.matrix_side(loop, arch)
+    return PortableAttention(*loop, splits, matrix_side=side, **fields, **switches), reason
+
+
+def _amd_backward(problem: AttentionProblem, arch: Architecture) -> tuple[PortableAttentionGrad, str]:
+    (dq_choices, dkdv_choices, fields), reason = amd.tilings(problem, arch, backward=True)
+    dq = _amd_loop(dq_choices, problem.query_tiles, problem, arch, True, "reload" in fields)
+    dkdv = _amd_loop(dkdv_choices, problem.key_tiles, problem, arch, True, "reload" in fields)
+    switches = amd.switches(problem.key_tiles(dkdv.own), problem.examples * problem.kv_heads, problem, arch)
+    return PortableAttentionGrad(*dq, *dkdv, problem.backward_splits(dkdv.own, arch), **fields, **switches), reason
+
+
 def forward_rule(problem: AttentionProblem, arch: Architecture) -> Choice:
     if limit := problem.too_large():
         return Choice(None, limit)
-    preferred, reason = _preferred(problem, arch)
-    loop = _fitted(preferred.forward, problem.query_tiles, problem, arch, backward=False)
-    config = PortableAttention(*loop, problem.forward_splits(loop.own, arch))
     if arch.platform == "rocm":
-        switches = amd.switches(problem.query_tiles(loop.own), problem.examples * problem.q_heads, problem, arch)
-        config = PortableAttention(*loop, amd.forward_splits(loop, problem, arch), preferred.waves_per_eu, **switches)
+        config, reason = _amd_forward(problem, arch)
+    else:
+        preferred, reason = _preferred(problem, arch)
+        loop = _fitted(preferred.forward, problem.query_tiles, problem, arch, backward=False)
+        config = PortableAttention(*loop, problem.forward_splits(loop.own, arch))
     if config.fp8_products(problem, arch):
         reason = f"q·k in FP8; {reason}"
-    load = problem.query_tiles(loop.own) * config.splits / arch.units
+    load = problem.query_tiles(config.block_q) * config.splits / arch.units
     return _choose(config, f"{reason}; {load:.3g} programs a unit", problem, arch)
 
 
 def backward_rule(problem: AttentionProblem, arch: Architecture) -> Choice:
     if limit := problem.too_large():
         return Choice(None, limit)
-    preferred, reason = _preferred(problem, arch)
-    dq = _fitted(preferred.dq, problem.query_tiles, problem, arch, backward=True)
-    dkdv = _fitted(preferred.dkdv, problem.key_tiles, problem, arch, backward=True)
-    splits = problem.backward_splits(dkdv.own, arch)
-    config = PortableAttentionGrad(*dq, *dkdv, splits, separate_dv=preferred.separate_dv)
     if arch.platform == "rocm":
-        switches = amd.switches(problem.key_tiles(dkdv.own), problem.examples * problem.kv_heads, problem, arch)
-        config = replace(config, **switches)
-    load = problem.key_tiles(dkdv.own) * config.splits / arch.units
+        config, reason = _amd_backward(problem, arch)
+    else:
+        preferred, reason = _preferred(problem, arch)
+        dq = _fitted(preferred.dq, problem.query_tiles, problem, arch, backward=True)
+        dkdv = _fitted(preferred.dkdv, problem.key_tiles, problem, arch, backward=True)
+        splits = problem.backward_splits(dkdv.own, arch)
+        config = PortableAttentionGrad(*dq, *dkdv, splits, separate_dv=preferred.separate_dv)
+    load = problem.key_tiles(config.dkdv_block_k) * config.splits / arch.units
     return _choose(config, f"{reason}; {load:.3g} dK programs a unit", problem, arch)
 
 

@@ -46,7 +46,7 @@ class PortableGemm(Config):
         copy = self.step * (self.block_m + self.block_n) * max(a_size, b_size, 2) * converted
         if arch.name in _STAGE_IN_REGISTERS:
             return max(self.stages - 1, 1) * (step + scales) + copy
-        padding = step // 8 if arch.platform == "rocm" else 0
+        padding = step // 16 if arch.platform == "rocm" else 0
         return self.stages * (step + scales + padding) + copy
 
     def broken_limit(self, problem: GemmProblem, arch: Architecture) -> str | None:

@@ -23,6 +23,8 @@ class Spec(NamedTuple):
     """Whether an example holds several sequences, between which not even a NaN may pass."""
     lse_terms: int
     """1; or 2 for a row's peak and the log of its sum, where a huge bias could round the second away."""
+    rounds_bf16: bool = True
+    """Whether the chip has an instruction that rounds to bfloat16."""
 
 
 class Tiling(NamedTuple):
@@ -35,12 +37,19 @@ class Tiling(NamedTuple):
     """Whether a tile that sees nothing still takes one, wholly masked, step."""
     sharing: int = 1
     """Key-major only: the query heads that one program sums over. Each such set has its own dK and dV."""
-    # The portable kernels' order of work. `PortableAttention` describes these.
+    # The portable kernels' own. `PortableAttention` describes the first four.
     chiplets: int = 1
     paired: bool = False
     reverse: bool = False
     page_size: int = 0
     """For the sm90 forward kernel over pages."""
+    reload: bool = False
+    part: int = 256
+    """The most channels that one tensor holds."""
+    phases: int = 2
+    """A loop for the blocks that need a mask and one for the rest; or 1, for one loop that masks every block."""
+    lane_bits: int = 6
+    """The bits of a score's column that the matrix instruction's layout takes from the thread's number."""
 
 
 class Tensor(NamedTuple):

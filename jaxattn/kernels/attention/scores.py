@@ -33,9 +33,8 @@ class Block(NamedTuple):
 @triton.jit
 def block_of(head: tl.tensor, own: tl.tensor, start: tl.tensor, columns: tl.tensor, tiling: tl.constexpr) -> Block:
     """`columns` counts from 0."""
-    # In NVIDIA's layout these two bits come from the thread's number. That leaves offsets that are constants, and so
-    # take no registers.
-    start, offsets = start + (columns & 6), columns & -7
+    # That leaves offsets that are constants, and so take no registers.
+    start, offsets = start + (columns & tiling.lane_bits), columns & (-1 - tiling.lane_bits)
     other = tl.max_contiguous(tl.multiple_of(start + offsets, 2), 2)[None, :]
     if tiling.key_major:
         block = Block(head, other, own[:, None], start[None, :], offsets[None, :])

@@ -60,6 +60,7 @@ class Layout:
             fast_tanh=self.arch.platform == "cuda" and problem.itemsize == 2,
             isolated=operands.isolated,
             lse_terms=operands.lse_terms,
+            rounds_bf16=self.arch.rounds_bf16,
         )
 
     @functools.cached_property

@@ -7,6 +7,7 @@ import importlib.util
 import re
 import threading
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -32,10 +33,26 @@ MAX_BUFFER_BYTES = 2**31 - 16
 
 _CUDA_12_PTX = 88
 """The newest that Triton's CUDA 12 assembler reads."""
+_AMD_SCHEDULERS = ("iterative-ilp", "iterative-minreg")
 _CHECKSUM = "jaxattn.sha256"
 
 
 def compile_launch(launch: Launch) -> CompiledKernel:
+    """On AMD, a kernel that spills registers is tried with LLVM's other schedulers. The one that spills least wins."""
+    best = _compile(launch)
+    for scheduler in _AMD_SCHEDULERS if launch.arch.platform == "rocm" else ():
+        if amd_spills(best):
+            options = (*launch.options, ("llvm_fn_attrs", f"amdgpu-sched-strategy={scheduler}"))
+            best = min(best, _compile(replace(launch, options=options)), key=amd_spills)
+    return best
+
+
+def amd_spills(compiled: CompiledKernel) -> int:
+    """Bytes for each thread."""
+    return int(re.findall(r"\.private_segment_fixed_size:\s+(\d+)", compiled.asm["amdgcn"])[0])
+
+
+def _compile(launch: Launch) -> CompiledKernel:
     """Triton keeps the result in its disk cache, and trusts what it finds there. So each entry gets a checksum."""
     source, options = _source(launch)
     with TRITON_LOCK, knobs.compilation.scope(), _own_stages(launch):

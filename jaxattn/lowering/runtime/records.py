@@ -114,10 +114,10 @@ class Launch:
 
 
 def compiler_options(
-    arch: Architecture, warps: int, stages: int, waves_per_eu: int, buffer_loads: bool = True
+    arch: Architecture, warps: int, stages: int, waves_per_eu: int, buffer_loads: bool = True, matrix_side: int = 16
 ) -> dict[str, int]:
     """For a portable kernel that multiplies matrices. `buffer_loads` is our own option, and is on unless given."""
     options = {"num_warps": warps, "num_stages": stages}
     if arch.platform == "rocm":
-        options |= {"waves_per_eu": waves_per_eu, "matrix_instr_nonkdim": 16, "buffer_loads": buffer_loads}
+        options |= {"waves_per_eu": waves_per_eu, "matrix_instr_nonkdim": matrix_side, "buffer_loads": buffer_loads}
     return options

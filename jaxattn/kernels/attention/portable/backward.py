@@ -3,14 +3,14 @@
 import triton
 import triton.language as tl
 
-from jaxattn.kernels.attention.portable.order import at_edge, first_place, next_start, partner, turns
+from jaxattn.kernels.attention.portable.order import at_edge, first_place, next_start, partner, phase_steps, turns
 from jaxattn.kernels.attention.portable.products import add_product, row_products
-from jaxattn.kernels.attention.portable.rows import head_start, load_rows, store_rows, tensor_start, zero_rows
+from jaxattn.kernels.attention.portable.rows import head_start, own_rows, step_rows, store_rows, tensor_start, zero_rows
 from jaxattn.kernels.attention.portable.statistics import Statistics, load_statistics
 from jaxattn.kernels.attention.records import Params, Schedule, Tensor
 from jaxattn.kernels.attention.scores import block_of, dropout_gain, dropped, hide, load_bias, scores, sloped
 from jaxattn.kernels.attention.softmax import rebuilt_weights, score_gradient, within_length
-from jaxattn.kernels.attention.tiles import block_start, locate, steps
+from jaxattn.kernels.attention.tiles import block_start, locate
 
 
 @triton.jit
@@ -36,20 +36,20 @@ def _dq(
     k_start = tensor_start(k, tile.example, params.kv_size, kv_head, spec.kv_heads, spec.head_dim)
     v_start = tensor_start(v, tile.example, params.kv_size, kv_head, spec.kv_heads, spec.value_dim)
     do_start = tensor_start(d_out, tile.example, params.q_size, tile.head, spec.q_heads, spec.value_dim)
-    queries = load_rows(q_start, tile.start, tile.own_length, tiling.own, spec.q_heads, spec.head_dim)
-    d_outs = load_rows(do_start, tile.start, tile.own_length, tiling.own, spec.q_heads, spec.value_dim)
+    queries = own_rows(q_start, tile, spec.q_heads, spec.head_dim, tiling)
+    d_outs = own_rows(do_start, tile, spec.q_heads, spec.value_dim, tiling)
     rows = tile.start + tl.arange(0, tiling.own)
     shifts, delta = load_statistics(statistics, tile.example, tile.head, rows, spec)
 
-    acc = zero_rows(k, tiling.own, spec.head_dim)
-    for phase in tl.static_range(2):
-        first, stop = steps(walk, at_edge(phase, tiling))
-        for step in range(first, stop):
+    acc = zero_rows(k, tiling.own, spec.head_dim, tiling.part)
+    for phase in tl.static_range(tiling.phases):
+        first, stop = phase_steps(walk, at_edge(phase, tiling), tiling)
+        for step in tl.range(first, stop, disable_licm=tiling.reload):
             start = next_start(walk, step, first, stop, tiling)
             length = tile.other_length if at_edge(phase, tiling) else None
             block = block_of(tile.head, rows, start, tl.arange(0, tiling.step), tiling)
-            keys = load_rows(k_start, start, length, tiling.step, spec.kv_heads, spec.head_dim)
-            values = load_rows(v_start, start, length, tiling.step, spec.kv_heads, spec.value_dim)
+            keys = step_rows(k_start, start, length, spec.kv_heads, spec.head_dim, tiling, USES=2)
+            values = step_rows(v_start, start, length, spec.kv_heads, spec.value_dim, tiling)
             qk = row_products(queries, keys, spec)
             dp = row_products(d_outs, values, spec)
             s, slope = scores(qk, load_bias(params, tile, block), params, tile, block, spec)
@@ -92,28 +92,30 @@ def _dkdv(
     v_start = tensor_start(v, tile.example, params.kv_size, tile.head, spec.kv_heads, spec.value_dim)
     q_start = tensor_start(q, tile.example, params.q_size, 0, spec.q_heads, spec.head_dim)
     do_start = tensor_start(d_out, tile.example, params.q_size, 0, spec.q_heads, spec.value_dim)
-    keys = load_rows(k_start, tile.start, tile.own_length, tiling.own, spec.kv_heads, spec.head_dim)
-    values = load_rows(v_start, tile.start, tile.own_length, tiling.own, spec.kv_heads, spec.value_dim)
+    keys = own_rows(k_start, tile, spec.kv_heads, spec.head_dim, tiling)
+    values = own_rows(v_start, tile, spec.kv_heads, spec.value_dim, tiling)
     rows = tile.start + tl.arange(0, tiling.own)
 
-    dk_acc = zero_rows(q, tiling.own, spec.head_dim)
-    dv_acc = zero_rows(d_out, tiling.own, spec.value_dim)
-    for edge in tl.static_range(2):
-        first, stop = steps(walk, edge)
-        for turn in range(first * GROUP, stop * GROUP):
+    dk_acc = zero_rows(q, tiling.own, spec.head_dim, tiling.part)
+    dv_acc = zero_rows(d_out, tiling.own, spec.value_dim, tiling.part)
+    for phase in tl.static_range(tiling.phases):
+        first, stop = phase_steps(walk, at_edge(phase, tiling), tiling)
+        for turn in tl.range(first * GROUP, stop * GROUP, disable_licm=tiling.reload):
             start, head = block_start(walk, turn // GROUP, tiling), tile.head * GROUP + turn % GROUP
-            length = tile.other_length if edge else None
+            length = tile.other_length if at_edge(phase, tiling) else None
             columns = start + tl.arange(0, tiling.step)
             block = block_of(head, rows, start, tl.arange(0, tiling.step), tiling)
-            queries = load_rows(q_start + head * spec.head_dim, start, length, tiling.step, spec.q_heads, spec.head_dim)
-            d_outs = load_rows(
-                do_start + head * spec.value_dim, start, length, tiling.step, spec.q_heads, spec.value_dim
+            queries = step_rows(
+                q_start + head * spec.head_dim, start, length, spec.q_heads, spec.head_dim, tiling, USES=2
+            )
+            d_outs = step_rows(
+                do_start + head * spec.value_dim, start, length, spec.q_heads, spec.value_dim, tiling, USES=2
             )
             shifts, delta = load_statistics(statistics, tile.example, head, columns, spec)
             qk = row_products(keys, queries, spec)
             dp = row_products(values, d_outs, spec)
             s, slope = scores(qk, load_bias(params, tile, block), params, tile, block, spec)
-            if edge:
+            if at_edge(phase, tiling):
                 s = hide(s, params, tile, block, tiling)
             p = rebuilt_weights(s, [x[None, :] for x in shifts], tile, spec)
             kept = dropped(p, params, tile, block, spec)

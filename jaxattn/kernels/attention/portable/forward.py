@@ -3,13 +3,13 @@
 import triton
 import triton.language as tl
 
-from jaxattn.kernels.attention.portable.order import at_edge, first_place, next_start, partner, turns
+from jaxattn.kernels.attention.portable.order import at_edge, first_place, next_start, partner, phase_steps, turns
 from jaxattn.kernels.attention.portable.products import add_product, row_products
-from jaxattn.kernels.attention.portable.rows import head_start, load_rows, store_rows, tensor_start, zero_rows
+from jaxattn.kernels.attention.portable.rows import head_start, own_rows, step_rows, store_rows, tensor_start, zero_rows
 from jaxattn.kernels.attention.records import Params, Schedule, Tensor
 from jaxattn.kernels.attention.scores import block_of, dropped, hide, key_scales, load_bias, query_scales, scores
 from jaxattn.kernels.attention.softmax import advance, conclude, within_length
-from jaxattn.kernels.attention.tiles import locate, steps
+from jaxattn.kernels.attention.tiles import locate
 
 
 @triton.jit
@@ -33,21 +33,21 @@ def _attend(
     q_start = tensor_start(q, tile.example, params.q_size, tile.head, spec.q_heads, spec.head_dim)
     k_start = tensor_start(k, tile.example, params.kv_size, kv_head, spec.kv_heads, spec.head_dim)
     v_start = tensor_start(v, tile.example, params.kv_size, kv_head, spec.kv_heads, spec.value_dim)
-    queries = load_rows(q_start, tile.start, tile.own_length, tiling.own, spec.q_heads, spec.head_dim)
+    queries = own_rows(q_start, tile, spec.q_heads, spec.head_dim, tiling)
     rows = tile.start + tl.arange(0, tiling.own)
     if params.scales is not None:
         q_scales = query_scales(rows, params, tile, spec)
 
     peak = tl.full([tiling.own], float("-inf"), tl.float32)
     total = tl.zeros([tiling.own], tl.float32)
-    acc = zero_rows(v, tiling.own, spec.value_dim)
-    for phase in tl.static_range(2):
-        first, stop = steps(walk, at_edge(phase, tiling))
-        for step in range(first, stop):
+    acc = zero_rows(v, tiling.own, spec.value_dim, tiling.part)
+    for phase in tl.static_range(tiling.phases):
+        first, stop = phase_steps(walk, at_edge(phase, tiling), tiling)
+        for step in tl.range(first, stop, disable_licm=tiling.reload):
             start = next_start(walk, step, first, stop, tiling)
             length = tile.other_length if at_edge(phase, tiling) else None
             block = block_of(tile.head, rows, start, tl.arange(0, tiling.step), tiling)
-            keys = load_rows(k_start, start, length, tiling.step, spec.kv_heads, spec.head_dim)
+            keys = step_rows(k_start, start, length, spec.kv_heads, spec.head_dim, tiling)
             qk = row_products(queries, keys, spec)
             if params.scales is not None:
                 qk = qk * key_scales(block.keys, params, tile, spec) * q_scales[:, None]
@@ -56,7 +56,7 @@ def _attend(
                 s = hide(s, params, tile, block, tiling)
             p, peak, decay = advance(s, peak, tile, spec)
             total = total * decay + tl.sum(p, 1)
-            values = load_rows(v_start, start, length, tiling.step, spec.kv_heads, spec.value_dim)
+            values = step_rows(v_start, start, length, spec.kv_heads, spec.value_dim, tiling)
             p = dropped(p, params, tile, block, spec)
             acc = add_product([part * decay[:, None] for part in acc], p, values, spec)
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from jaxattn.kernels.attention.records import Schedule, Tiling
-from jaxattn.kernels.attention.tiles import Walk, block_start, deal
+from jaxattn.kernels.attention.tiles import Walk, block_start, deal, steps
 from jaxattn.kernels.chiplets import chiplet_order
 
 
@@ -32,7 +32,16 @@ def turns(place: tl.tuple, schedule: Schedule, tiling: tl.constexpr) -> tl.tenso
 @triton.constexpr_function
 def at_edge(phase: int, tiling: Tiling) -> bool:
     """Whether phase 0 or 1 of a walk is the one that needs a mask. A reversed walk starts with it."""
-    return phase != tiling.reverse
+    return tiling.phases == 1 or phase != tiling.reverse
+
+
+@triton.jit
+def phase_steps(walk: Walk, EDGE: tl.constexpr, tiling: tl.constexpr) -> tuple:
+    """The range of steps in a phase."""
+    if tiling.phases == 1:
+        return walk.first, walk.stop
+    else:
+        return steps(walk, EDGE)
 
 
 @triton.jit

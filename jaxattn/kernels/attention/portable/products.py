@@ -7,6 +7,8 @@ chain loses more than the vendors' blocked sums do, so there the chains are cut 
 import triton
 import triton.language as tl
 
+from jaxattn.kernels.attention.portable.rows import read
+
 
 @triton.jit
 def _plus_product(acc: tl.tensor, x: tl.tensor, y: tl.tensor, spec: tl.constexpr) -> tl.tensor:
@@ -20,25 +22,35 @@ def _plus_product(acc: tl.tensor, x: tl.tensor, y: tl.tensor, spec: tl.constexpr
 @triton.jit
 def row_products(x: tl.tuple, y: tl.tuple, spec: tl.constexpr) -> tl.tensor:
     """`x @ y.T`, for rows in parts."""
-    if x[0].dtype.is_fp32() and spec.precision == "ieee" and x[0].shape[1] > 128:
-        x_quarters = x[0].reshape(x[0].shape[0], 4, x[0].shape[1] // 4).permute(1, 0, 2)
-        y_quarters = y[0].reshape(y[0].shape[0], 4, y[0].shape[1] // 4).permute(1, 2, 0)
-        product = tl.sum(tl.dot(x_quarters, y_quarters, input_precision=spec.precision), 0)
+    left, right = read(x[0]), read(y[0], TRANSPOSED=True)
+    if left.dtype.is_fp32() and spec.precision == "ieee" and left.shape[1] > 128:
+        left = left.reshape(left.shape[0], 4, left.shape[1] // 4).permute(1, 0, 2)
+        right = right.reshape(4, right.shape[0] // 4, right.shape[1])
+        product = tl.sum(tl.dot(left, right, input_precision=spec.precision), 0)
     else:
-        product = tl.dot(x[0], y[0].T, input_precision=spec.precision)
+        product = tl.dot(left, right, input_precision=spec.precision)
     for i in tl.static_range(1, len(x)):
-        product = _plus_product(product, x[i], y[i].T, spec)
+        product = _plus_product(product, read(x[i]), read(y[i], TRANSPOSED=True), spec)
     return product
 
 
 @triton.jit
 def add_product(acc: tl.tuple, weights: tl.tensor, rows: tl.tuple, spec: tl.constexpr) -> tuple:
     """`acc + weights @ rows`, for rows in parts, with the weights in the rows' type."""
-    weights = weights.to(rows[0].dtype)
     sums = ()
     for i in tl.static_range(len(rows)):
-        sums += (_plus_product(acc[i], weights, rows[i], spec),)
+        part = read(rows[i])
+        sums += (_plus_product(acc[i], _rounded(weights, part.dtype, spec), part, spec),)
     return sums
+
+
+@triton.jit
+def _rounded(x: tl.tensor, dtype: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
+    if dtype.is_bf16() and not spec.rounds_bf16:
+        # Ties round away from zero. To round them to even would take three times the instructions.
+        return ((x.to(tl.uint32, bitcast=True) + 0x8000) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return x.to(dtype)
 
 
 @triton.jit

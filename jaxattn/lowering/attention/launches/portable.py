@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxattn.configs.attention import amd
 from jaxattn.configs.attention.portable import (
     BLOCKS,
+    RELOADED_PART,
     Loop,
     PortableAttention,
     PortableAttentionGrad,
@@ -183,7 +185,7 @@ def _repair_programs(layout: Layout, x: jax.Array, stride: int) -> int:
 def _repair(kernel: Any, programs: int, layout: Layout, d_out: Any, stats: Any, /, **arguments: Any) -> list[jax.Array]:
     """In small tiles and with no pipelining, which compile soonest."""
     loop = block_loop(layout.problem, layout.arch)
-    side = min(loop.own, 32)
+    side = min(loop.own, 16 if layout.arch.radeon else 32)
     options = compiler_options(layout.arch, loop.warps, 1, 0)
     blockwise = _blockwise(layout, loop._replace(own=side, step=side), d_out, stats)
     return launch(kernel, programs, layout.arch, options, **blockwise, **arguments)
@@ -203,9 +205,24 @@ def _blockwise(layout: Layout, loop: Loop, d_out: jax.Array | None, stats: Stati
 def _walk(
     kernel: Any, layout: Layout, config: PortableConfig, loop: Loop, key_major: bool, splits: int, **arguments: Any
 ) -> list[jax.Array]:
-    sharing, reverse = layout.problem.group if key_major else 1, config.reverse and not key_major
-    tiling = Tiling(loop.own, loop.step, key_major, False, sharing, config.chiplets, config.paired, reverse)
+    arch = layout.arch
+    tiling = Tiling(
+        loop.own,
+        loop.step,
+        key_major,
+        never_empty=False,
+        sharing=layout.problem.group if key_major else 1,
+        chiplets=config.chiplets,
+        paired=config.paired,
+        reverse=config.reverse and not key_major,
+    )
+    if config.reload:
+        tiling = tiling._replace(reload=True, part=RELOADED_PART)
+    if arch.platform == "rocm":
+        tiling = tiling._replace(phases=amd.phases(arch), lane_bits=amd.lane_bits(arch, config.matrix_side))
     schedule = layout.schedule(tiling, splits)
-    options = compiler_options(layout.arch, loop.warps, loop.stages, config.waves_per_eu, config.buffer_loads)
+    options = compiler_options(
+        arch, loop.warps, loop.stages, config.waves_per_eu, config.buffer_loads, config.matrix_side
+    )
     arguments |= dict(zip("qkv", _qkv(layout), strict=True), params=layout.params, spec=layout.spec, tiling=tiling)
     return launch(kernel, schedule.total, layout.arch, options, schedule=schedule, **arguments)
