@@ -15,7 +15,7 @@ import pytest
 import jaxattn
 from jaxattn import DecodeAttention, PortableAttention, PortableAttentionGrad, PortableGemm
 from jaxattn.kernels.attention.decode import cache
-from jaxattn.kernels.attention.portable.rows import _load_part
+from jaxattn.kernels.attention.portable.rows import read
 from jaxattn.kernels.gemm.portable import loader as gemm_loader
 from jaxattn.lowering.runtime import compiler, target
 from jaxattn.tools.bench import decode, listed
@@ -30,7 +30,7 @@ from tests.serving.cases import Batch
 
 INSTINCT = ("gfx942", "gfx950", "gfx1250")
 AMD = (*INSTINCT, "gfx90a", "gfx1100", "gfx1201")
-OPERAND_LOADERS = (_load_part, gemm_loader.load, cache._load_piece)
+OPERAND_LOADERS = (read, gemm_loader.load, cache._load_piece)
 """As against what loads scales, row statistics, masks and lists of blocks."""
 
 
@@ -75,9 +75,9 @@ def faults(kernel):
     if "tt.dot" in compiled.asm["ttir"]:
         if not used.matrix_instructions:
             yield "uses no matrix instruction"
-        if (sizes := {load.size for load in used.loads if loads_operands(load)}) != {16}:
+        if (sizes := {load.width for load in used.loads if loads_operands(load)}) != {16}:
             yield f"loads its operands {sorted(sizes)} bytes at a time"
-    elif (size := max(load.size for load in used.loads)) < 16:
+    elif (size := max(load.width for load in used.loads)) < 16:
         yield f"loads at most {size} bytes at a time"
     if used.spilled and getattr(problem, "head_dim", 0) <= 128:
         yield f"spills {used.spilled} bytes"

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, is_dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,6 +21,7 @@ from jaxattn.tools.chips.resources import Resources, resources
 from jaxattn.tools.errors import errors_as_messages
 
 _FIGURES = ("registers", "spilled bytes", "shared KiB", "programs a unit", "matrix instructions")
+_LOOP_FIGURES = ("matrix", "other vector", "LDS", "global", "waits", "barriers", "waves a SIMD", "busy cycles", "bound")
 
 
 def inspect(
@@ -44,28 +46,54 @@ def inspect(
         )
     console = Console(markup=False, highlight=False)
     console.width = max(console.width, 150)
-    for arch, rows in itertools.groupby(zip(kernels, used, strict=True), lambda row: row[0].arch):
-        table = Table(
-            Column("call", overflow="fold", max_width=28),
-            Column("kernel", no_wrap=True),
-            "config",
-            *(Column(name.replace(" ", "\n", 1), justify="right", no_wrap=True) for name in _FIGURES),
-            title=f"{arch.name}: {arch.units} units, {arch.shared_memory // KIB} KiB of shared memory (LDS)",
-        )
-        last = None
-        for kernel, its in rows:
-            call, config = (kernel.label, _config(kernel)) if kernel.job is not last else ("", "")
-            figures = (
-                its.registers,
-                its.spilled,
-                f"{its.shared_memory / KIB:.1f}",
-                its.resident,
-                its.matrix_instructions,
-            )
-            table.add_row(call, kernel.name, config, *map(str, figures))
-            last = kernel.job
-        console.print(table)
+    for arch, group in itertools.groupby(zip(kernels, used, strict=True), lambda row: row[0].arch):
+        rows = list(group)
+        title = f"{arch.name}: {arch.units} units, {arch.shared_memory // KIB} KiB of shared memory (LDS)"
+        console.print(_table(title, _FIGURES, _figures, rows, with_configs=True))
+        if arch.platform == "rocm":
+            table = _table(f"{arch.name}: one turn of the main loop", _LOOP_FIGURES, _loop_figures, rows)
+            table.caption = "The bound is the share of matrix peak that the loop cannot exceed. It is no measurement."
+            console.print(table)
     raise typer.Exit(left_out)
+
+
+def _table(
+    title: str,
+    names: Sequence[str],
+    figures: Callable[[Resources], Sequence[object]],
+    rows: Sequence[tuple[survey.Kernel, Resources]],
+    with_configs: bool = False,
+) -> Table:
+    table = Table(
+        Column("call", overflow="fold", max_width=28),
+        Column("kernel", no_wrap=True),
+        *["config"] * with_configs,
+        *(Column(name.replace(" ", "\n", 1), justify="right", no_wrap=True) for name in names),
+        title=title,
+    )
+    last = None
+    for kernel, used in rows:
+        call, config = (kernel.label, _config(kernel)) if kernel.job is not last else ("", "")
+        table.add_row(call, kernel.name, *[config] * with_configs, *map(str, figures(used)))
+        last = kernel.job
+    return table
+
+
+def _figures(used: Resources) -> Sequence[object]:
+    return used.registers, used.spilled, f"{used.shared_memory / KIB:.1f}", used.resident, used.matrix_instructions
+
+
+def _loop_figures(used: Resources) -> Sequence[object]:
+    loop = used.loop
+    assert loop is not None
+    lds, memory = ("\n".join(f"{n} of {size} B" for size, n in x.items()) for x in (loop.lds, loop.memory))
+    if loop.asynchronous:
+        memory += f"\n{loop.asynchronous} to LDS"
+    busy, bound = "", ""
+    if cycles := loop.cycles:
+        busy = "\n".join(f"{unit} {n}" for unit, n in cycles._asdict().items() if n)
+        bound = f"{cycles.bound:.0%}"
+    return loop.matrix, loop.vector, lds, memory, loop.waits, loop.barriers, f"{used.waves:g}", busy, bound
 
 
 def _config(kernel: survey.Kernel) -> str:
@@ -105,7 +133,7 @@ def _record(kernel: survey.Kernel, launch: Launch, warps: int, used: Resources) 
         "config": config_fields(kernel.choice.config),
         "programs": launch.programs,
         "threads": warps * kernel.arch.wave_size,
-        **{name: value for name, value in asdict(used).items() if name != "loads"},
+        **{name: _plain(value) for name, value in vars(used).items() if name != "loads"},
         "options": dict(launch.options),
         "arguments": arguments[False],
         "constants": arguments[True],

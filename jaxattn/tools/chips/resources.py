@@ -3,27 +3,32 @@
 import re
 import subprocess
 import tempfile
-from collections import defaultdict
+from collections import Counter
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from jaxattn.configs.architectures import KIB, Architecture
+from jaxattn.tools.chips import bound, isa
 
-_AMD_MATRIX = re.compile(r"^\s+v_(?:mfma|wmma)_\w+", re.MULTILINE)
-_AMD_LOAD = re.compile(r"^\s+(?:global|buffer|flat)_load_(\w+)")
-_AMD_WIDTHS = {"dwordx4": 16, "b128": 16, "dwordx3": 12, "b96": 12, "dwordx2": 8, "b64": 8, "dword": 4, "b32": 4}
 _NVIDIA_MATRIX = re.compile(r"\b(?:UTC)?[HQ]G?MMA\b")
 _NVIDIA_THREADS = {"sm86": 1536, "sm89": 1536, "sm120": 1536}
 """That a unit holds, where it is not 2,048."""
 
 
-class Load(NamedTuple):
-    """One instruction that reads global memory, and the line of Triton that it came from."""
+@dataclass(frozen=True)
+class MainLoop:
+    """The instructions of one turn, on AMD. For a kernel with no loop that multiplies, those of the whole kernel."""
 
-    size: int
-    """Bytes for each thread."""
-    file: str
-    line: int
+    matrix: int
+    vector: int
+    lds: dict[int, int]
+    memory: dict[int, int]
+    """Accesses to LDS and to global memory, by their bytes for each thread."""
+    asynchronous: int
+    """Of the latter, the copies straight into LDS."""
+    waits: int
+    barriers: int
+    cycles: bound.Cycles | None
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,10 @@ class Resources:
     resident: int
     """Programs that fit a unit at once."""
     matrix_instructions: int
-    loads: tuple[Load, ...] = ()
+    waves: float
+    """Of those programs, for each SIMD. A unit has four."""
+    loop: MainLoop | None = None
+    loads: tuple[isa.Instruction, ...] = ()
     """AMD only: those of the loops that multiply matrices, or all of them if there is no such loop."""
 
 
@@ -50,39 +58,35 @@ def _amd(compiled: Any, arch: Architecture) -> Resources:
     def number(name: str) -> int:
         return int(re.findall(rf"{name}:\s+(\d+)", text)[0])
 
-    # A unit has four SIMDs. On Radeon a program may span a pair of units, which pool theirs and their LDS.
-    pool = arch.shared_memory * (2 if re.match(r"gfx1[01]|gfx120", arch.name) else 1)
+    # On Radeon a program may span a pair of compute units, which pool their SIMDs and their LDS.
+    pool = arch.shared_memory * (2 if arch.radeon else 1)
     resident = min(4 * number("; Occupancy") // meta.num_warps, pool // max(meta.shared, 1))
-    spilled = max(4 * number(r"\.vgpr_spill_count"), number(r"\.private_segment_fixed_size"))
-    matrix = len(_AMD_MATRIX.findall(text))
-    return Resources(number(r"\.vgpr_count"), spilled, meta.shared, resident, matrix, _amd_loads(text))
+    spilled = number(r"\.private_segment_fixed_size")
+    blocks = isa.read_blocks(text)
+    return Resources(
+        number(r"\.vgpr_count"),
+        spilled,
+        meta.shared,
+        resident,
+        len(isa.instructions(blocks, "matrix")),
+        resident * meta.num_warps / 4,
+        _main_loop(isa.main_loop(blocks), arch),
+        tuple(x for loop in isa.matrix_loops(blocks) for x in isa.instructions(loop) if x.loads),
+    )
 
 
-def _amd_loads(text: str) -> tuple[Load, ...]:
-    """LLVM's comments say which loop each block is in."""
-    files = dict(re.findall(r'\.file\s+(\d+) (?:"[^"]*" )?"([^"]*)"', text))
-    loads: dict[str | None, list[Load]] = defaultdict(list)
-    multiplying, block, loop, place = set(), None, None, ("", 0)
-    for line in text.splitlines():
-        if found := re.match(r"\.L(BB\w+):|; %bb\.\d+:", line):
-            block, loop = found[1], None
-        if found := re.search(r"in Loop: Header=(\w+)", line):
-            loop = found[1]
-        elif "Loop Header: Depth" in line:
-            loop = block
-        elif found := re.match(r"\s+\.loc\s+(\d+) (\d+)", line):
-            place = (files[found[1]], int(found[2])) if found[2] != "0" else place
-        elif _AMD_MATRIX.match(line):
-            multiplying.add(loop)
-        elif found := _AMD_LOAD.match(line):
-            loads[loop].append(Load(_amd_width(found[1]), *place))
-    main = multiplying - {None}
-    return tuple(load for loop, some in loads.items() if loop in main or not main for load in some)
-
-
-def _amd_width(suffix: str) -> int:
-    wide = next((_AMD_WIDTHS[part] for part in suffix.split("_") if part in _AMD_WIDTHS), None)
-    return wide or (1 if re.search("byte|[biu]8", suffix) else 2)
+def _main_loop(loop: list[isa.Block], arch: Architecture) -> MainLoop:
+    count = Counter(x.kind for x in isa.instructions(loop))
+    return MainLoop(
+        count["matrix"],
+        count["vector"],
+        isa.widths(loop, "lds"),
+        isa.widths(loop, "global"),
+        sum(x.copies_to_lds for x in isa.instructions(loop)),
+        count["wait"],
+        count["barrier"],
+        bound.cycles(loop, arch.name, arch.wave_size),
+    )
 
 
 def _nvidia(compiled: Any, arch: Architecture) -> Resources:
@@ -101,4 +105,5 @@ def _nvidia(compiled: Any, arch: Architecture) -> Resources:
         (arch.shared_memory + KIB) // (meta.shared + KIB),  # The driver keeps 1 KiB of each program's.
         _NVIDIA_THREADS.get(arch.name, 2048) // threads,
     )
-    return Resources(registers, stack, meta.shared, resident, len(_NVIDIA_MATRIX.findall(text)))
+    matrix = len(_NVIDIA_MATRIX.findall(text))
+    return Resources(registers, stack, meta.shared, resident, matrix, resident * meta.num_warps / 4)
