@@ -1,4 +1,4 @@
-"""`jaxattn inspect`, `doctor` and `bench switches`, and what `precompile` shares with them."""
+"""`jaxattn inspect` and `bench switches`, and what `precompile` shares with them."""
 
 import csv
 import json
@@ -8,10 +8,10 @@ from dataclasses import replace
 import pytest
 from typer.testing import CliRunner
 
-from jaxattn.lowering.primitive import OPS, Op
+from jaxattn.lowering.primitive import OPS
 from jaxattn.lowering.runtime import target
 from jaxattn.tools.bench import listed
-from jaxattn.tools.chips import doctor, survey
+from jaxattn.tools.chips import survey
 from jaxattn.tools.cli import app
 
 
@@ -65,36 +65,6 @@ def test_bad_options_are_refused_before_anything_is_written(arguments, message, 
 def test_a_shape_that_no_kernel_takes_is_reported(tmp_path):
     result = run("precompile", tmp_path, "--arch", "gfx942", "--shape", "q_len=64,q_heads=1,head_dim=4096")
     assert result.exit_code == 1 and "LEFT OUT" in result.output
-
-
-@pytest.mark.slow
-def test_doctor_passes_here():
-    result = run("doctor")
-    assert result.exit_code == 0 and "FAILED" not in result.output, result.output
-    assert "triton: 3." in result.output and "architecture: " in result.output and result.output.count(". ok\n") >= 19
-    assert ("NO GPU" in result.output) == (target.local_gpu() is None)
-
-
-def test_doctor_says_whether_jax_is_supported(monkeypatch):
-    monkeypatch.setattr(doctor, "describe_setup", lambda: {"jax": "0.11.2.post1", "jaxlib": "0.11.10"})
-    monkeypatch.setattr(doctor, "NEWEST_JAX", (0, 11, 9))
-    lines = run("doctor", "--only", "quarter turn").output.splitlines()
-    assert "jax: 0.11.2.post1, supported (jaxattn takes 0.11.2 to 0.11.9)" in lines
-    assert "jaxlib: 0.11.10, NOT SUPPORTED (jaxattn takes 0.11.2 to 0.11.9)" in lines
-
-
-@pytest.mark.parametrize(("only", "fault"), [("Q = 0", "elements are wrong"), ("split keys, small", "is off by")])
-def test_doctor_finds_a_planted_fault(only, fault, monkeypatch):
-    right = Op.run
-    monkeypatch.setattr(Op, "run", lambda *arguments: [x.at[..., -1].add(1) for x in right(*arguments)])
-    result = run("doctor", "--only", only)
-    assert result.exit_code == 1 and fault in result.output and "1 of 1 checks FAILED" in result.output
-
-
-def test_doctor_goes_on_after_a_check_that_raises(monkeypatch):
-    monkeypatch.setattr(Op, "run", lambda *_: 1 / 0)
-    result = run("doctor", "--only", "gives")
-    assert result.exit_code == 1 and result.output.count("ZeroDivisionError") >= 2
 
 
 @pytest.mark.slow

@@ -1,104 +1,90 @@
 """`jaxattn doctor`."""
 
-import functools
+import contextlib
 import os
-import platform
-import re
-from collections.abc import Callable, Iterator
-from importlib import metadata
-from typing import Annotated, Any
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, TextIO
 
-import jax
-import numpy as np
 import typer
 
-from jaxattn.configs.architectures import KIB
-from jaxattn.lowering.runtime import target
-from jaxattn.tools import samples, workloads
-from jaxattn.tools.bench.timing import untuned
-from jaxattn.tools.chips.invariants import INVARIANTS, Pair
 from jaxattn.tools.errors import errors_as_messages
-from jaxattn.tools.explain import explain
-from jaxattn.tools.tuning.tuner import describe_setup
-from jaxattn.tools.workloads.workload import Workload
-from jaxattn.version import NEWEST_JAX, OLDEST_JAX
+from jaxattn.tools.tuning.process import Fault, Worker
 
-_SETTINGS = ("JAXATTN_", "TRITON_", "AMDGCN_", "HSA_OVERRIDE_")
-
-type Check = Callable[[list[str]], str | None]
-"""Says what is wrong, if anything, and adds to the list whatever would help to find out why."""
+CHECKS = "jaxattn.tools.chips.checks"
+"""The module that the worker runs. This process stays off the GPU, so that no kernel can take it down."""
 
 
-def doctor(only: Annotated[str | None, typer.Option(help="Run the checks whose name holds this text.")] = None) -> None:
-    """Runs every kernel family on this device against plain JAX and exact invariants. Exits with 1 on a mismatch."""
-    with errors_as_messages():
-        checks = {name: check for name, check in _checks() if (only or "").lower() in name.lower()}
-        if not checks:
+class _Report:
+    """Goes to the terminal and to a file, line by line, so that an interrupted run leaves what it had."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+
+    def say(self, text: str = "", end: str = "\n", quietly: bool = False) -> None:
+        print(text, end=end, file=self._file, flush=True)
+        if not quietly:
+            typer.echo(text + end, nl=False)
+
+
+def doctor(
+    only: Annotated[str, typer.Option(help="Run the checks whose name holds this text.")] = "",
+    report: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="The file to write. The default is a new one in this folder.")
+    ] = None,
+    timeout: Annotated[float, typer.Option(min=1, help="Seconds after which a check counts as hung.")] = 300,
+) -> None:
+    """Checks the installation, then checks and times every op on this device. Exits with 1 if anything is wrong."""
+    with errors_as_messages(), contextlib.ExitStack() as stack:
+        worker = Worker(0, timeout, CHECKS, shares_gpu=False)
+        stack.callback(worker.stop)
+        faults, facts, names = _examine(worker)
+        if not faults and not (names := [name for name in names if only.lower() in name.lower()]):
             raise ValueError(f"--only must be part of a check's name, such as attention or gemm; got {only!r}")
-        for name, value in _facts().items():
-            typer.echo(f"{name}: {value}")
-    typer.echo()
-    failures = 0
-    for name, check in checks.items():
-        # The name comes first, so that it is there if the process dies.
-        typer.echo(f"{name} ".ljust(56, ".") + " ", nl=False)
-        details: list[str] = []
+        path = report or _new_path()
+        out = _Report(stack.enter_context(path.open("w", encoding="utf-8")))
+        for line in [*(f"{name}: {value}" for name, value in facts.items()), *(f"FAILED: {x}" for x in faults), ""]:
+            out.say(line)
+        if faults:
+            out.say("No kernel was run.")
+        elif faults := list(_failures(worker, names, out)):
+            out.say(f"\n{len(faults)} of {len(names)} checks FAILED.")
+        else:
+            out.say(f"\nAll {len(names)} checks passed.")
+    typer.echo(f"To report a fault or a card's speed, attach {path}")
+    raise typer.Exit(bool(faults))
+
+
+def _new_path() -> Path:
+    folder = Path() if os.access(".", os.W_OK) else Path(tempfile.gettempdir())
+    return folder / time.strftime("jaxattn-doctor-%Y%m%d-%H%M%S.txt")
+
+
+def _examine(worker: Worker) -> tuple[list[str], dict[str, str], list[str]]:
+    """What is wrong with the installation, its facts, and the names of the checks."""
+    faults: list[str] = []
+    try:
+        faults += worker.ask("install_faults", patiently=True)
+        worker.stop()
+        return faults, worker.ask("facts", patiently=True), worker.ask("names")
+    except Fault as fault:
+        return [*faults, f"starting JAX: {fault}"], {}, []
+
+
+def _failures(worker: Worker, names: list[str], out: _Report) -> Iterator[str]:
+    for name in names:
+        out.say(f"{name} ".ljust(56, "."), end=" ")
+        kernels: list[str] = []
         try:
-            fault = check(details)
-        except Exception as error:
-            fault = f"{type(error).__name__}: {error}"
-        typer.echo("\n    ".join(["FAILED", *fault.splitlines(), *details]) if fault else "ok")
-        failures += bool(fault)
-    typer.echo(f"\n{failures} of {len(checks)} checks FAILED." if failures else f"\nAll {len(checks)} checks passed.")
-    raise typer.Exit(bool(failures))
-
-
-def _facts() -> dict[str, str]:
-    """No paths, so that it can be pasted anywhere."""
-    arch, facts = target.current().likeliest, {"python": f"{platform.python_version()} on {platform.platform()}"}
-    facts |= describe_setup()
-    facts |= {name: _with_support(facts[name]) for name in ("jax", "jaxlib") if name in facts}
-    facts |= {
-        each.name: each.version for each in metadata.distributions() if each.name.endswith(("-plugin", "_plugin"))
-    }
-    facts["architecture"] = arch.name
-    if arch.platform != "cpu":
-        facts["architecture"] += (
-            f", {arch.units} units in {arch.chiplets} chiplet(s), waves of {arch.wave_size}, "
-            f"{arch.shared_memory // KIB} KiB of shared memory, FP8 {arch.fp8 or 'in software'}"
-        )
-    if not target.local_gpu():
-        facts["note"] = "JAX sees NO GPU here, so these checks run under the interpreter and say nothing about one"
-    settings = sorted(name for name in os.environ if name.startswith(_SETTINGS))
-    return facts | {name: "(a path)" if os.sep in os.environ[name] else os.environ[name] for name in settings}
-
-
-def _with_support(version: str) -> str:
-    release = tuple(map(int, re.findall(r"\d+", version)[:3]))
-    verdict = "supported" if OLDEST_JAX <= release <= NEWEST_JAX else "NOT SUPPORTED"
-    oldest, newest = (".".join(map(str, bound)) for bound in (OLDEST_JAX, NEWEST_JAX))
-    return f"{version}, {verdict} (jaxattn takes {oldest} to {newest})"
-
-
-def _checks() -> Iterator[tuple[str, Check]]:
-    for name, invariant in INVARIANTS.items():
-        yield name, functools.partial(_exact, invariant)
-    for example in workloads.examples():
-        yield f"{example.name}, small", functools.partial(_against_plain_jax, example.small, example.config)
-        if target.local_gpu():  # Only these reach the largest tilings.
-            yield f"{example.name}, typical", functools.partial(_against_plain_jax, example.typical, example.config)
-
-
-def _exact(invariant: Callable[[], Pair], _: list[str]) -> str | None:
-    got, expected = (np.asarray(x).astype(np.float64) for x in invariant())
-    if not len(wrong := np.argwhere(got != expected)):
-        return None
-    first = tuple(wrong[0].tolist())
-    return f"{len(wrong)} of {got.size} elements are wrong; the one at {first} is {got[first]}, not {expected[first]}"
-
-
-def _against_plain_jax(call: Workload, config: Any, details: list[str]) -> str | None:
-    x, kernels = call.sample(), functools.partial(call.run, implementation="triton", config=config)
-    details += [f"{record.kernel}: {record.config} ({record.source})" for record in explain(kernels, x)]
-    expected = jax.jit(functools.partial(call.run, implementation="xla"), compiler_options=untuned())(x)
-    return samples.checker(x, expected, fp8_inside=call.rounds_to_fp8_inside)(jax.jit(kernels)(x), expected)
+            kernels = worker.ask("plan", name)
+            fault, speed = worker.ask("run", name)
+        except Fault as error:
+            fault, speed = str(error), ""
+            worker.stop()  # After a kernel's fault, the GPU runtime fails every call.
+        out.say("\n    ".join(["FAILED", *fault.splitlines()]) if fault else f"ok  {speed}".strip())
+        for kernel in kernels:
+            out.say(f"    {kernel}", quietly=not fault)
+        if fault:
+            yield name

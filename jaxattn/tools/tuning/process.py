@@ -1,4 +1,4 @@
-"""The tuner's end of a worker process."""
+"""The near end of a worker process, for the tuner and for `doctor`."""
 
 import contextlib
 import multiprocessing
@@ -27,16 +27,19 @@ class Worker:
     It is no `multiprocessing.Process`, which would either fork JAX's threads or run the caller's script again.
     """
 
-    def __init__(self, gpu: int | None, timeout: float) -> None:
+    def __init__(
+        self, gpu: int | None, timeout: float, module: str = "jaxattn.tools.tuning.worker", shares_gpu: bool = True
+    ) -> None:
+        self._module = module
         self._timeout, self._closed, self._lock = timeout, False, threading.Lock()
         self._gpu = "all" if gpu is None else str(gpu)
         self._process: subprocess.Popen[bytes] | None = None
         self._environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(sys.path),
-            # Workers share a GPU, so each must hand its memory back after its turn.
-            "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         }
+        if shares_gpu:  # Each must hand its memory back after its turn.
+            self._environment["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
         if gpu is None:
             self._environment["JAX_PLATFORMS"] = "cpu"
 
@@ -44,12 +47,12 @@ class Worker:
     def running(self) -> bool:
         return self._process is not None
 
-    def ask(self, method: str, *arguments: Any) -> Any:
-        """Calls a method of `worker.Bench`."""
+    def ask(self, method: str, *arguments: Any, patiently: bool = False) -> Any:
+        """Calls a method of what the module serves. `patiently` gives it as long as starting may take."""
         if not self.running:
             self._start()
             self._exchange("start", (), _START_SECONDS)
-        return self._exchange(method, arguments, self._timeout)
+        return self._exchange(method, arguments, _START_SECONDS if patiently else self._timeout)
 
     def _start(self) -> None:
         with self._lock:
@@ -61,7 +64,7 @@ class Worker:
             self._log = resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
             with theirs:
                 self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "jaxattn.tools.tuning.worker", str(theirs.fileno()), self._gpu],
+                    [sys.executable, "-P", "-m", self._module, str(theirs.fileno()), self._gpu],
                     stdin=subprocess.PIPE,
                     stdout=self._log,
                     stderr=self._log,

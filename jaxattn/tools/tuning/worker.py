@@ -70,20 +70,19 @@ def _die_with_the_tuner() -> None:
     os._exit(1)
 
 
-def serve(connection: Connection) -> None:
+def serve(connection: Connection, bench: object, longest_error: int = 300) -> None:
     threading.Thread(target=_die_with_the_tuner, daemon=True).start()
-    bench = Bench()
     reply: tuple[str | None, Any]
     while True:
         try:
             method, arguments = connection.recv()
             reply = None, getattr(bench, method)(*arguments)
         except Exception as error:
-            reply = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}", None
+            reply = f"{type(error).__name__}: {' '.join(str(error).split())[:longest_error]}", None
         connection.send(reply)
 
 
 if __name__ == "__main__":
     for platform in ("cuda", "rocm"):
         jax.config.update(f"jax_{platform}_visible_devices", sys.argv[2])
-    serve(Connection(int(sys.argv[1])))
+    serve(Connection(int(sys.argv[1])), Bench())
