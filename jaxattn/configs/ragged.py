@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from jaxattn.configs.gemm.problem import GemmProblem
 from jaxattn.configs.tiles import cdiv
 
+FEW_TOKENS = 16
+FEW_SLOTS = 512
+"""Up to both, `moe` does not sort its tokens."""
 MAX_TILES = 2**31 - 2**16
 """Each program draws one number past the last."""
 
@@ -16,9 +19,13 @@ class RaggedProblem(GemmProblem):
     groups: int = 1
     gathered: str | None = None
     """The operand, `"a"` or `"b"`, whose rows the loader picks."""
+    slots: int = 0
+    """If not 0, so many numbers choose groups, and each of those multiplies all `m` rows. `examples` is the most."""
 
     def tiles(self, block_m: int, block_n: int) -> int:
         """As expected: with ragged rows, a group's last tile is half full."""
+        if self.slots:
+            return super().tiles(block_m, block_n)
         if self.transpose_a:
             return self.groups * super().tiles(block_m, block_n)
         groups = min(self.groups, self.m)

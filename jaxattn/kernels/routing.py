@@ -44,16 +44,21 @@ def route(
 
 @triton.jit
 def combine(
-    results: tl.tensor, rows: tl.tensor, weights: tl.tensor, tokens: tl.tensor, width: tl.tensor, out: tl.tensor,
-    TOP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    results: tl.tensor, rows: tl.tensor, weights: tl.tensor, experts: tl.tensor, tokens: tl.tensor, width: tl.tensor,
+    out: tl.tensor, TOP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each token adds up the `results` at its slots' `rows`, in fp32 and in their order. `weights` may be None."""
+    """Each token adds up the `results` at its slots' `rows`, in fp32 and in their order. `weights` may be None.
+
+    With a number of `experts`, `rows` holds those that were chosen, and each has a row of `results` for every token.
+    """
     across = tl.cdiv(width, COLUMNS)
     token = (tl.program_id(0) // across * ROWS + tl.arange(0, ROWS))[:, None]
     columns = (tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for choice in tl.static_range(TOP):
         row = tl.load(rows + token * TOP + choice, token < tokens, -1)
+        if experts is not None:
+            row = tl.where((row >= 0) & (row < experts), row * tokens + token, -1)
         term = tl.load(results + row.to(tl.int64) * width + columns, (row >= 0) & (columns < width), 0.0).to(tl.float32)
         if weights is not None:
             term *= tl.where(row >= 0, tl.load(weights + token * TOP + choice, token < tokens), 0.0)

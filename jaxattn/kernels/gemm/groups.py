@@ -4,7 +4,11 @@ A small kernel first turns the groups' sizes into a table. With *ragged rows* a 
 table has an entry for each tile's rows. With *ragged K*, as in the gradient of those weights, the product sums over a
 group's rows, and the table lists the groups from the largest down. An entry is four integers. The first entry holds the
 number of the others, and where the last group ends.
+
+A few tokens are not worth sorting into groups. Every expert that any of them has *chosen* then multiplies them all.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -16,6 +20,14 @@ ENTRIES = tl.constexpr(32)
 """That one program writes."""
 _GROUPS = tl.constexpr(128)
 """That it reads at a time."""
+
+
+class Chosen(NamedTuple):
+    experts: tl.tensor
+    """Any numbers, which may repeat."""
+    slots: int
+    """So many."""
+    groups: int
 
 
 @triton.jit
@@ -118,3 +130,13 @@ def tail_count(table: tl.tensor, grid: Grid, plan: tl.constexpr) -> tl.tensor:
 def locate_in_tail(index: tl.tensor, table: tl.tensor, grid: Grid, plan: tl.constexpr) -> Tile:
     zero, row = tl.cast(0, tl.int32), tl.load(table + 1) + index // grid.column_tiles * plan.block_m
     return Tile(zero, zero, row, grid.m, index % grid.column_tiles * plan.block_n, zero, zero)
+
+
+@triton.jit
+def chosen_group(number: tl.tensor, chosen: Chosen, SLOTS: tl.constexpr) -> tuple:
+    """A group, and whether to multiply it. `number` counts the slots or the groups, whichever are fewer."""
+    slots, by_slot = tl.arange(0, SLOTS), chosen.slots < chosen.groups
+    experts = tl.load(chosen.experts + slots, slots < chosen.slots, -1)
+    group = tl.where(by_slot, tl.load(chosen.experts + number), number)
+    first = tl.min(tl.where(experts == group, slots, SLOTS))
+    return group, tl.where(by_slot, (first == number) & (group >= 0) & (group < chosen.groups), first < SLOTS)

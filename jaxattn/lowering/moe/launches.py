@@ -1,7 +1,5 @@
 """The launches that route tokens and add up their results."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -35,10 +33,8 @@ def route(experts: jax.Array, weights: jax.Array, count: int, arch: Architecture
     return Routing(*results)
 
 
-def combine(
-    results: jax.Array, rows: jax.Array, weights: jax.Array | None, dtype: Any, arch: Architecture
-) -> jax.Array:
-    (tokens, top), width = rows.shape, results.shape[1]
+def combine(results: jax.Array, rows: jax.Array, weights: jax.Array | None, arch: Architecture) -> jax.Array:
+    (tokens, top), width = rows.shape, results.shape[-1]
     elements = 8 * 4 * arch.wave_size  # 16 bytes for each thread of four warps
     columns = min(power_of_two(width), elements)
     return launch(
@@ -49,9 +45,10 @@ def combine(
         results=results,
         rows=rows,
         weights=weights,
+        experts=len(results) if results.ndim == 3 else None,
         tokens=tokens,
         width=Stride(width),
-        out=Output((tokens, width), dtype),
+        out=Output((tokens, width), results.dtype),
         TOP=top,
         ROWS=elements // columns,
         COLUMNS=columns,

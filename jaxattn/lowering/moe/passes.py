@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxattn.lowering.moe.operands import Forward, GradOperands, Kept, MoeOperands, merged
+from jaxattn.configs.ragged import FEW_SLOTS, FEW_TOKENS
+from jaxattn.lowering.moe.operands import Forward, GradOperands, Kept, MoeOperands, MoeOptions, merged
 from jaxattn.lowering.moe.plain import Routing, by_slot
 from jaxattn.lowering.moe.steps import Steps
 from jaxattn.lowering.ragged.derivatives import ONES
@@ -28,7 +29,28 @@ def up_product(operands: MoeOperands, routing: Routing, steps: Steps) -> Product
     return steps.product(operands.x, operands.up, routing.sizes, False, fields, activation=steps.options.activation)
 
 
+def few_up_product(operands: MoeOperands, steps: Steps) -> Product:
+    operands = merged(operands, steps.options.transposed)
+    fields = {"chosen": operands.experts, "bias": operands.up_bias, "arrays": operands.arrays}
+    return steps.product(operands.x[None], operands.up, None, False, fields, activation=steps.options.activation)
+
+
+def _forward_of_few(operands: MoeOperands, steps: Steps) -> Forward:
+    [hidden] = steps.multiply(*few_up_product(operands, steps))
+    fields = {"chosen": operands.experts, "bias": operands.down_bias}
+    [results] = steps.multiply(*steps.product(hidden, operands.down, None, False, fields))
+    return Forward(steps.combine(results, operands.experts, operands.weights))
+
+
+def has_few_tokens(operands: MoeOperands, options: MoeOptions) -> bool:
+    """Whether to save the launches that sort them. Then the products wait for the weights, whatever they multiply."""
+    inference = not options.kept_dtypes(operands.x.dtype) and options.fp8 is None
+    return inference and len(operands.x) <= FEW_TOKENS and operands.experts.size <= FEW_SLOTS
+
+
 def forward(operands: MoeOperands, steps: Steps) -> Forward:
+    if steps.config is not None and has_few_tokens(operands, steps.options):
+        return _forward_of_few(operands, steps)
     routing = routed(operands, steps)
     outputs = steps.multiply(*up_product(operands, routing, steps))
     [results] = steps.multiply(

@@ -39,12 +39,13 @@ class Steps:
         return late(LAUNCHES).route(experts, weights, count, self.arch)
 
     def combine(self, results: jax.Array, rows: jax.Array, weights: jax.Array | None) -> jax.Array:
+        """`results` has the routing's rows. Or it is `[E, T, N]`, and `rows` are the chosen experts."""
         if self.config is None:
             return plain.combine(results, rows, weights, results.dtype)
-        return late(LAUNCHES).combine(results, rows, weights, results.dtype, self.arch)
+        return late(LAUNCHES).combine(results, rows, weights, self.arch)
 
     def product(
-        self, a: jax.Array, weights: Any, sizes: jax.Array, back: bool, fields: dict[str, Any], **options: Any
+        self, a: jax.Array, weights: Any, sizes: jax.Array | None, back: bool, fields: dict[str, Any], **options: Any
     ) -> tuple[RaggedOperands, RaggedOptions]:
         """Rows times their experts' weights, or `back` through those. `fields` are further operands."""
         dtype, k_first = a.dtype, self.options.transposed == back

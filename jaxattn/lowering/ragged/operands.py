@@ -33,6 +33,13 @@ class RaggedOperands(NamedTuple):
     """`[M]`, for the epilogue `weighted`. The gradient of these is then one more result."""
     into: Any = ()
     """Arrays that become the results, and keep their rows past the last group."""
+    chosen: Any = None
+    """For kernels, in place of `sizes`: the numbers of the groups to multiply all of `a [G or 1, M, K]` by. The result
+    is `[G, M, N]`, and holds anything for the other groups."""
+
+    @property
+    def groups(self) -> int:
+        return int(self.b.shape[-3] if self.sizes is None else self.sizes.shape[-1])
 
     @property
     def dense(self) -> GemmOperands:

@@ -61,7 +61,9 @@ class Ragged(Op):
         fields = vars(gemm_op.problem(one, replace(call, batch_rank=0)))
         gathered = "a" if operands.a_rows is not None else "b" if operands.b_rows is not None else None
         fields |= dict(zip("mnk", sizes(operands, call.options), strict=True))
-        return RaggedProblem(**fields, groups=operands.sizes.shape[-1], gathered=gathered)
+        if operands.chosen is not None:
+            fields |= {"slots": operands.chosen.size, "examples": min(operands.chosen.size, operands.groups)}
+        return RaggedProblem(**fields, groups=operands.groups, gathered=gathered)
 
     def comparable(self, call: Call) -> Call:
         return gemm_op.comparable(call)

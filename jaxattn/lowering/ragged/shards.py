@@ -28,7 +28,7 @@ def axes(operands: RaggedOperands, options: RaggedOptions) -> tuple[Any, Axes]:
     else:
         b = matrices(operands.b, "g", *("k", "n")[:: -1 if options.transpose_b else 1])
         out = Axes(("m", "n"), summed=("g", "k"), grains={"n": options.halves})
-    return RaggedOperands(Axes(("m", "k")), b, none, Axes(("g", "n")), *[none] * 7), out
+    return RaggedOperands(Axes(("m", "k")), b, none, Axes(("g", "n")), *[none] * 8), out
 
 
 def part(division: Division, name: str) -> Any:

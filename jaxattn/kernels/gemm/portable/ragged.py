@@ -6,11 +6,11 @@ import triton
 import triton.language as tl
 
 from jaxattn.kernels.chiplets import chiplet_order
-from jaxattn.kernels.gemm.groups import locate_in_groups, locate_in_tail, tail_count, tile_count
+from jaxattn.kernels.gemm.groups import Chosen, chosen_group, locate_in_groups, locate_in_tail, tail_count, tile_count
 from jaxattn.kernels.gemm.portable.kernel import finish, product
 from jaxattn.kernels.gemm.portable.loader import Matrix
 from jaxattn.kernels.gemm.ragged_epilogues import repeated
-from jaxattn.kernels.gemm.scheduler import Grid
+from jaxattn.kernels.gemm.scheduler import Grid, Tile, locate
 
 
 class Picks(NamedTuple):
@@ -71,3 +71,18 @@ def ragged_depth(
         x, y = _rows(a, picks.a, depths, stop, rows, grid.m), _rows(b[0], picks.b, depths, stop, columns, grid.n)
         acc = tl.dot(x.T, y, acc, input_precision=plan.precision)
     finish((acc,), tile, rows, inputs, sources, grid.m, grid.n, out, EPILOGUE, FUNCTION, plan)
+
+
+@triton.jit
+def chosen_groups(
+    a: Matrix, b: tl.tuple, chosen: Chosen, sources: tl.tuple, grid: Grid, inputs: tl.tuple, out: tl.tuple,
+    EPILOGUE: tl.constexpr, FUNCTION: tl.constexpr, SLOTS: tl.constexpr, plan: tl.constexpr,
+) -> None:  # fmt: skip
+    """A dense product for each chosen group. The others' results are left unwritten."""
+    at = locate(tl.program_id(0), grid, plan.block_m, plan.block_n)
+    group, needed = chosen_group(at.example, chosen, SLOTS)
+    if needed:
+        tile = Tile(group, group, at.row, at.row_stop, at.column, at.first, at.stop)
+        rows = tile.row + tl.arange(0, plan.block_m)
+        sums = product(a, b, tile, rows, grid.m, grid, plan)
+        finish(sums, tile, rows, inputs, sources, grid.m, grid.n, out, EPILOGUE, FUNCTION, plan)

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.gemm import GemmConfig
 from jaxattn.configs.ragged import RaggedProblem
-from jaxattn.configs.tiles import cdiv
+from jaxattn.configs.tiles import cdiv, power_of_two
 from jaxattn.kernels.batch import Batched
-from jaxattn.kernels.gemm.groups import ENTRIES, ENTRY, list_groups, list_row_tiles
+from jaxattn.kernels.gemm.groups import ENTRIES, ENTRY, Chosen, list_groups, list_row_tiles
 from jaxattn.kernels.gemm.ragged_epilogues import WeightedInputs, weighted
 from jaxattn.kernels.gemm.scheduler import Grid
 from jaxattn.lowering.gemm.launches.product import BaseProduct
@@ -37,19 +37,20 @@ class RaggedProduct(BaseProduct):
             return jax.tree.map(lambda x: x[None], arrays)
 
         b = shared(operands.b) if options.transpose_a else operands.b
-        dense = operands.dense._replace(a=shared(operands.a), b=b, arrays=shared(operands.arrays))
+        a = operands.a if problem.slots else shared(operands.a)
+        dense = operands.dense._replace(a=a, b=b, arrays=shared(operands.arrays))
         return cls(dense, options, (1,), problem, arch, operands)
 
     def run(self, config: GemmConfig) -> list[jax.Array]:
         problem, options = self.problem, self.options
-        slabs = problem.groups if problem.transpose_a else 1
+        slabs = problem.groups if problem.transpose_a or problem.slots else 1
         dtypes = options.dtypes if self.ragged.weights is None else [options.out_dtype] * len(options.dtypes)
         kinds = zip(options.widths(problem.n), dtypes, strict=True)
         out = tuple(Output((slabs, problem.m, width), dtype) for width, dtype in kinds)
         results = self.multiply(config, self.epilogue(), out)
         if self.ragged.weights is not None:
             return [*(x[0] for x in results[1:]), results[0].sum(0)]
-        return results if problem.transpose_a else [x.reshape(x.shape[-2:]) for x in results]
+        return results if problem.transpose_a or problem.slots else [x.reshape(x.shape[-2:]) for x in results]
 
     def _ragged_arguments(self, config: GemmConfig, dense: dict[str, Any]) -> dict[str, Any]:
         """`dense` are the arguments that the family's dense kernel would take."""
@@ -60,6 +61,10 @@ class RaggedProduct(BaseProduct):
             inputs = WeightedInputs(dense["inputs"], weights, m, n % piece > 0 or None, dots)
             arguments |= {"EPILOGUE": weighted, "inputs": inputs}
         return arguments
+
+    def _chosen(self) -> dict[str, Any]:
+        slots = self.problem.slots
+        return {"chosen": Chosen(self.ragged.chosen, slots, self.problem.groups), "SLOTS": max(power_of_two(slots), 32)}
 
     def _targets(self, out: tuple[Output, ...]) -> tuple[Any, ...]:
         return tuple(map(Updated, self.ragged.into)) or out
@@ -79,6 +84,8 @@ class RaggedProduct(BaseProduct):
     def _grid(self, config: GemmConfig, block_n: int, halves: int) -> Grid:
         """Its `total` is the most tiles that there can be."""
         grid, problem = super()._grid(config, block_n, halves), self.problem
+        if problem.slots:
+            return grid
         if problem.transpose_a:
             return grid._replace(k=int(grid.k), total=problem.groups * grid.total)
         return grid._replace(total=problem.row_tiles(config.block_m) * grid.column_tiles)
