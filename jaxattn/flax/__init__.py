@@ -9,7 +9,8 @@ from jaxattn.flax.attention import Attention
 from jaxattn.flax.drop_in import attention_fn
 from jaxattn.flax.linear import Linear
 from jaxattn.flax.mlp import MLP
+from jaxattn.flax.moe import MoE
 from jaxattn.flax.norm import RMSNorm
 from jaxattn.flax.weights import quantize_weights
 
-__all__ = ["MLP", "Attention", "Linear", "RMSNorm", "attention_fn", "quantize_weights"]
+__all__ = ["MLP", "Attention", "Linear", "MoE", "RMSNorm", "attention_fn", "quantize_weights"]
