@@ -1,10 +1,18 @@
 """Ragged products take GEMM's configs and rules. Only the problem differs."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
+from jaxattn.configs import gemm
+from jaxattn.configs.architectures import Architecture
+from jaxattn.configs.gemm import serving
 from jaxattn.configs.gemm.problem import GemmProblem
+from jaxattn.configs.selection import Choice, Config
 from jaxattn.configs.tiles import cdiv
 
+_BY_DEFAULT = False
+"""The sm90 serving kernel has not run on a GPU."""
+_FEW_GROUP_ROWS = 32
 FEW_TOKENS = 16
 FEW_SLOTS = 512
 """Up to both, `moe` does not sort its tokens."""
@@ -20,12 +28,22 @@ class RaggedProblem(GemmProblem):
     gathered: str | None = None
     """The operand, `"a"` or `"b"`, whose rows the loader picks."""
     slots: int = 0
-    """If not 0, so many numbers choose groups, and each of those multiplies all `m` rows. `examples` is the most."""
+    """If not 0, so many numbers choose groups, and each of those multiplies all `m` rows."""
+
+    @property
+    def chosen(self) -> int:
+        """The most groups that the slots can choose."""
+        return min(self.slots, self.groups)
+
+    @property
+    def group_rows(self) -> int:
+        """Enough for most groups, with ragged rows."""
+        return self.m if self.slots else cdiv(3 * self.m, 2 * min(self.groups, self.m))
 
     def tiles(self, block_m: int, block_n: int) -> int:
         """As expected: with ragged rows, a group's last tile is half full."""
         if self.slots:
-            return super().tiles(block_m, block_n)
+            return self.chosen * super().tiles(block_m, block_n)
         if self.transpose_a:
             return self.groups * super().tiles(block_m, block_n)
         groups = min(self.groups, self.m)
@@ -43,3 +61,27 @@ class RaggedProblem(GemmProblem):
 
     def bad_splits(self, splits: int, step: int) -> str | None:
         return None if splits == 1 else f"splits must be 1 in a ragged product, got {splits}"
+
+
+def suits_hopper(problem: RaggedProblem, arch: Architecture) -> bool:
+    return arch.name == "sm90" and not problem.slots
+
+
+def suits_serving(problem: RaggedProblem, arch: Architecture) -> bool:
+    """Quantised weights beside 16-bit inputs, and few rows in a group."""
+    few = problem.group_rows <= _FEW_GROUP_ROWS
+    return _BY_DEFAULT and arch.name == "sm90" and (problem.quantised or few) and not serving.ineligible(problem, arch)
+
+
+def _serving_ranked(problem: RaggedProblem, arch: Architecture) -> list[serving.HopperServingGemm]:
+    """As for a dense product in each group."""
+    return serving.ranked(replace(problem, m=problem.group_rows, slots=problem.slots or problem.m), arch)
+
+
+def serving_rule(problem: RaggedProblem, arch: Architecture) -> Choice:
+    return Choice(_serving_ranked(problem, arch)[0], "the weights are the MMA's first operand")
+
+
+def candidates(problem: RaggedProblem, arch: Architecture) -> Sequence[Config]:
+    own = _serving_ranked(problem, arch) if suits_serving(problem, arch) else []
+    return [*own, *(x for x in gemm.candidates(problem, arch) if x.portable or suits_hopper(problem, arch))]

@@ -12,6 +12,7 @@ from flax.typing import Initializer, PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxattn.flax.arguments import matmul_precision, size
+from jaxattn.flax.weights import HasKernels
 from jaxattn.lowering.primitive import own_rules
 from jaxattn.lowering.quantize.operands import Quantized
 from jaxattn.ops import arguments
@@ -23,11 +24,11 @@ _NONE: Mapping[str, Any] = MappingProxyType({})
 _LECUN = nnx.initializers.lecun_normal()
 
 
-class MoE(nnx.Module):
+class MoE(HasKernels, nnx.Module):
     """Sends each token to the `top_k` experts with the largest logits, and weighs them by their softmax.
 
-    The `router` is an `nnx.Linear` that works in fp32. The parameters `up [E, D, 2, F]` (without the 2 if the activation
-    is not gated), `down [E, F, N]`, `up_bias` and `down_bias` are as `moe` takes them.
+    The `router` is an `nnx.Linear` that works in fp32. The parameters `up [E, D, 2, F]` (without the 2 if the
+    activation is not gated), `down [E, F, N]`, `up_bias` and `down_bias` are as `moe` takes them.
 
     Args:
         activation: As in `gemm`.
@@ -123,6 +124,9 @@ class MoE(nnx.Module):
         scores, (largest, experts) = jax.nn.softmax(logits), jax.lax.top_k(logits, self.top_k)
         total = jax.nn.logsumexp(largest if self.normalize else logits, -1, keepdims=True)
         return scores, experts, jnp.exp(largest - total)
+
+    def kernels(self) -> list[tuple[str, int, int]]:
+        return [("up", 1, 1 + is_gated(self.activation)), ("down", 1, 1)]
 
     def _experts(self, x: jax.Array, experts: jax.Array, weights: jax.Array) -> jax.Array:
         matrices = self.up.get_value(), self.down.get_value()

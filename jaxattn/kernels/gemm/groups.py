@@ -105,6 +105,14 @@ def tile_count(table: tl.tensor, grid: Grid, plan: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def locate_rows(index: tl.tensor, table: tl.tensor, grid: Grid, plan: tl.constexpr) -> Tile:
+    group, start, stop, top = _entry(table, index // grid.column_tiles, ENTRY)
+    height, index, zero = tl.cdiv(stop - start, plan.block_m), index - top * grid.column_tiles, tl.cast(0, tl.int32)
+    row, column = start + index % height * plan.block_m, index // height * plan.block_n
+    return Tile(group, zero, row, stop, column, zero, grid.steps)
+
+
+@triton.jit
 def locate_in_groups(index: tl.tensor, table: tl.tensor, grid: Grid, plan: tl.constexpr) -> tuple:
     """A tile, whose example is its group, and the range that it sums over. An empty range still takes one step."""
     zero = tl.cast(0, tl.int32)
@@ -114,10 +122,7 @@ def locate_in_groups(index: tl.tensor, table: tl.tensor, grid: Grid, plan: tl.co
         steps = tl.maximum(tl.cdiv(stop - start, plan.block_k), 1)
         return Tile(group, group, tile.row, grid.m, tile.column, zero, steps), start, stop
     else:
-        group, start, stop, top = _entry(table, index // grid.column_tiles, ENTRY)
-        height, index = tl.cdiv(stop - start, plan.block_m), index - top * grid.column_tiles
-        row, column = start + index % height * plan.block_m, index // height * plan.block_n
-        return Tile(group, zero, row, stop, column, zero, grid.steps), zero, grid.k
+        return locate_rows(index, table, grid, plan), zero, grid.k
 
 
 @triton.jit
@@ -133,10 +138,12 @@ def locate_in_tail(index: tl.tensor, table: tl.tensor, grid: Grid, plan: tl.cons
 
 
 @triton.jit
-def chosen_group(number: tl.tensor, chosen: Chosen, SLOTS: tl.constexpr) -> tuple:
-    """A group, and whether to multiply it. `number` counts the slots or the groups, whichever are fewer."""
-    slots, by_slot = tl.arange(0, SLOTS), chosen.slots < chosen.groups
-    experts = tl.load(chosen.experts + slots, slots < chosen.slots, -1)
+def chosen_group(number: tl.tensor, chosen: Chosen, slots: tl.tensor) -> tuple:
+    """A group, and whether to multiply it. `number` counts the slots or the groups, whichever are fewer.
+
+    `slots` is a range that covers them all.
+    """
+    experts, by_slot = tl.load(chosen.experts + slots, slots < chosen.slots, -1), chosen.slots < chosen.groups
     group = tl.where(by_slot, tl.load(chosen.experts + number), number)
-    first = tl.min(tl.where(experts == group, slots, SLOTS))
-    return group, tl.where(by_slot, (first == number) & (group >= 0) & (group < chosen.groups), first < SLOTS)
+    first = tl.min(tl.where(experts == group, slots, chosen.slots), 0)
+    return group, tl.where(by_slot, (first == number) & (group >= 0) & (group < chosen.groups), first < chosen.slots)

@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxattn.configs.gemm.hopper import HopperGemm
 from jaxattn.configs.ragged import FEW_SLOTS, FEW_TOKENS
-from jaxattn.lowering.moe.operands import Forward, GradOperands, Kept, MoeOperands, MoeOptions, merged
+from jaxattn.lowering.moe.operands import Forward, GradOperands, Kept, MoeOperands, merged
 from jaxattn.lowering.moe.plain import Routing, by_slot
 from jaxattn.lowering.moe.steps import Steps
 from jaxattn.lowering.ragged.derivatives import ONES
@@ -42,14 +43,17 @@ def _forward_of_few(operands: MoeOperands, steps: Steps) -> Forward:
     return Forward(steps.combine(results, operands.experts, operands.weights))
 
 
-def has_few_tokens(operands: MoeOperands, options: MoeOptions) -> bool:
-    """Whether to save the launches that sort them. Then the products wait for the weights, whatever they multiply."""
-    inference = not options.kept_dtypes(operands.x.dtype) and options.fp8 is None
-    return inference and len(operands.x) <= FEW_TOKENS and operands.experts.size <= FEW_SLOTS
+def has_few_tokens(operands: MoeOperands, steps: Steps) -> bool:
+    """Whether to save the launches that sort them. The products wait for the weights, whatever rows they multiply."""
+    if steps.options.kept_dtypes(operands.x.dtype) or steps.options.fp8 is not None:
+        return False
+    if isinstance(steps.call.config, HopperGemm):  # That kernel takes only sorted rows.
+        return False
+    return len(operands.x) <= FEW_TOKENS and operands.experts.size <= FEW_SLOTS
 
 
 def forward(operands: MoeOperands, steps: Steps) -> Forward:
-    if steps.config is not None and has_few_tokens(operands, steps.options):
+    if steps.config is not None and has_few_tokens(operands, steps):
         return _forward_of_few(operands, steps)
     routing = routed(operands, steps)
     outputs = steps.multiply(*up_product(operands, routing, steps))

@@ -83,7 +83,7 @@ class Moe(_Pass):
         return passes.forward(operands, steps)
 
     def first_product(self, operands: MoeOperands, steps: Steps) -> passes.Product:
-        if passes.has_few_tokens(operands, steps.options):
+        if passes.has_few_tokens(operands, steps):
             return passes.few_up_product(operands, steps)
         return passes.up_product(operands, passes.routed(operands, steps), steps)
 

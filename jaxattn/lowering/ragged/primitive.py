@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, partial_eval
 
-from jaxattn.configs import gemm as rules
+from jaxattn.configs import ragged as rules
 from jaxattn.configs.architectures import Architecture
+from jaxattn.configs.gemm import hopper_rule, portable_rule
 from jaxattn.configs.gemm.hopper import HopperGemm
 from jaxattn.configs.gemm.portable import PortableGemm
+from jaxattn.configs.gemm.serving import HopperServingGemm
 from jaxattn.configs.ragged import RaggedProblem
-from jaxattn.configs.selection import Family, Registry, on_sm90
+from jaxattn.configs.selection import Family, Registry
 from jaxattn.lowering.functions.records import Function
 from jaxattn.lowering.functions.tracing import Traced
 from jaxattn.lowering.gemm import plain as dense
@@ -28,8 +30,9 @@ from jaxattn.lowering.sharding.division import Axes, Division
 
 REGISTRY = Registry(
     [
-        Family(HopperGemm, rules.hopper_rule, "jaxattn.lowering.ragged.launches.hopper", on_sm90),
-        Family(PortableGemm, rules.portable_rule, "jaxattn.lowering.ragged.launches.portable"),
+        Family(HopperServingGemm, rules.serving_rule, "jaxattn.lowering.ragged.launches.serving", rules.suits_serving),
+        Family(HopperGemm, hopper_rule, "jaxattn.lowering.ragged.launches.hopper", rules.suits_hopper),
+        Family(PortableGemm, portable_rule, "jaxattn.lowering.ragged.launches.portable"),
     ],
     candidates=rules.candidates,
     bucketed="m",
@@ -62,7 +65,7 @@ class Ragged(Op):
         gathered = "a" if operands.a_rows is not None else "b" if operands.b_rows is not None else None
         fields |= dict(zip("mnk", sizes(operands, call.options), strict=True))
         if operands.chosen is not None:
-            fields |= {"slots": operands.chosen.size, "examples": min(operands.chosen.size, operands.groups)}
+            fields["slots"] = operands.chosen.size
         return RaggedProblem(**fields, groups=operands.groups, gathered=gathered)
 
     def comparable(self, call: Call) -> Call:

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxattn.configs.gemm.hopper import HopperGemm
-from jaxattn.configs.gemm.portable import PortableGemm
+from jaxattn.configs.gemm import CONFIGS, GemmConfig
 from jaxattn.lowering.moe.operands import MoeOperands, MoeOptions, down_sizes
 from jaxattn.lowering.primitive import vary_together
 from jaxattn.lowering.quantize.operands import FP8_DTYPES
@@ -33,7 +32,7 @@ def moe(
     transpose_weights: bool = False,
     compute_dtype: DTypeLike | None = None,
     implementation: arguments.Implementation = None,
-    config: PortableGemm | HopperGemm | None = None,
+    config: GemmConfig | None = None,
 ) -> jax.Array:
     """The sum over `i` of `weights[..., i] * mlp(x, up[e], down[e])`, where `e = experts[..., i]`.
 
@@ -58,7 +57,7 @@ def moe(
         config: Forces the kernel and tiling of the two products that hold the activation and its derivative.
     """
     arguments.check_implementation(implementation, config)
-    arguments.check_config(config, PortableGemm, HopperGemm)
+    arguments.check_config(config, *CONFIGS)
     transposed = arguments.flag("transpose_weights", transpose_weights)
     x, up, down = checks.operands(x=x, up=up, down=down)
     experts, weights = checks.indices("experts", experts), arguments.array("weights", weights, "floating")

@@ -1,7 +1,7 @@
 """How `moe` is differentiated.
 
-As in `mlp`, a smooth activation keeps its inputs, and any other its slopes and its value. One whose slopes no kernel can
-give, or whose own arrays need gradients, is left to JAX, between two ragged products.
+As in `mlp`, a smooth activation keeps its inputs, and any other its slopes and its value. One whose slopes no kernel
+can give, or whose own arrays need gradients, is left to JAX, between two ragged products.
 """
 
 import functools

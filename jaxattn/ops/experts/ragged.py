@@ -4,8 +4,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxattn.configs.gemm.hopper import HopperGemm
-from jaxattn.configs.gemm.portable import PortableGemm
+from jaxattn.configs.gemm import CONFIGS, GemmConfig
 from jaxattn.lowering.primitive import own_rules, vary_together
 from jaxattn.lowering.ragged.operands import RaggedOperands, RaggedOptions
 from jaxattn.lowering.ragged.primitive import ragged_op
@@ -26,7 +25,7 @@ def ragged_dot(
     activation: Activation | None = None,
     out_dtype: DTypeLike | None = None,
     implementation: arguments.Implementation = None,
-    config: PortableGemm | HopperGemm | None = None,
+    config: GemmConfig | None = None,
 ) -> jax.Array:
     """`activation(a[rows] @ b[g] + bias[g])` for the rows of each group `g`, as in `jax.lax.ragged_dot`.
 
@@ -46,7 +45,7 @@ def ragged_dot(
         config: Forces a kernel and its tiling, for all but the products of a reverse-mode gradient.
     """
     arguments.check_implementation(implementation, config)
-    arguments.check_config(config, PortableGemm, HopperGemm)
+    arguments.check_config(config, *CONFIGS)
     transpose_b = arguments.flag("transpose_b", transpose_b)
     a, b = checks.operands(a=a, b=b)
     if a.ndim != 2:

@@ -61,6 +61,8 @@ class RaggedDot(Workload):
         return 2 * self.m * self.k * self.n * (3 if self.grad else 1)
 
 
-_example = functools.partial(Example.of, kind=RaggedDot, typical=(8, 16384, 2048, 1536), small=(3, 70, 24, 48), grad=True)
+_example = functools.partial(
+    Example.of, kind=RaggedDot, typical=(8, 16384, 2048, 1536), small=(3, 70, 24, 48), grad=True
+)
 
 EXAMPLES = (_example("ragged_dot, every option", activation="swiglu", transpose_b=True, bias=True),)

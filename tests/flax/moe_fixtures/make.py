@@ -20,7 +20,9 @@ BLOCKS = {
     "qwen3": qwen3.Qwen3MoeSparseMoeBlock(
         Qwen3MoeConfig(**COMMON, moe_intermediate_size=8, num_experts=6, num_experts_per_tok=3, norm_topk_prob=False)
     ),
-    "gpt_oss": gpt_oss.GptOssMLP(GptOssConfig(**COMMON, intermediate_size=8, num_local_experts=5, num_experts_per_tok=2)),
+    "gpt_oss": gpt_oss.GptOssMLP(
+        GptOssConfig(**COMMON, intermediate_size=8, num_local_experts=5, num_experts_per_tok=2)
+    ),
 }
 
 torch.manual_seed(0)

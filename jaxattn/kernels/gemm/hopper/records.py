@@ -89,7 +89,7 @@ def coordinates(
 ) -> tuple:
     """Of a block, in a descriptor that is `[slabs, rows, columns]` or *ragged*.
 
-    A ragged one is entered so that `row_stop` is its edge, where the copy engine stops storing and starts to load zeros.
+    A ragged one is entered so that `row_stop` is its edge, where the copy engine stops storing, or loads zeros.
     Two more axes move the address back: the first by -RAGGED_ROWS rows, wrapping at 64 bits.
     """
     if len(matrices.block_shape) == 3:

@@ -80,7 +80,7 @@ def chosen_groups(
 ) -> None:  # fmt: skip
     """A dense product for each chosen group. The others' results are left unwritten."""
     at = locate(tl.program_id(0), grid, plan.block_m, plan.block_n)
-    group, needed = chosen_group(at.example, chosen, SLOTS)
+    group, needed = chosen_group(at.example, chosen, tl.arange(0, SLOTS))
     if needed:
         tile = Tile(group, group, at.row, at.row_stop, at.column, at.first, at.stop)
         rows = tile.row + tl.arange(0, plan.block_m)

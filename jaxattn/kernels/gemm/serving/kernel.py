@@ -65,15 +65,14 @@ def _post(mailboxes: gl.tuple, sums: gl.tuple, squares: gl.tensor, plan: gl.cons
 
 
 @gluon.jit
-def gemm_serving_sm90(
-    operands: Operands, scales: gl.tuple, inputs: gl.tuple, sources: gl.tuple, eps: gl.tensor, grid: Grid,
+def multiply(
+    tile: Tile, operands: Operands, scales: gl.tuple, inputs: gl.tuple, sources: gl.tuple, eps: gl.tensor, grid: Grid,
     out: gl.tuple, EPILOGUE: gl.constexpr, FUNCTION: gl.constexpr, plan: gl.constexpr,
 ) -> None:  # fmt: skip
     """`scales` has a `Scales` or None for each half. A norm's weight goes into `a`, and its factor into the sums."""
     NORMED: gl.constexpr = operands.norm_weight is not None
     WIDTH: gl.constexpr = plan.block_n // plan.splits
     layout: gl.constexpr = _result_layout(plan.piece, WIDTH, gl.num_warps())
-    tile = _own_tile(grid, plan)
     queue = make_queue(operands, plan)
     for n in range(plan.stages):
         fetch(queue, n, tile, scales, grid, plan)
@@ -102,3 +101,11 @@ def gemm_serving_sm90(
             store(out, results, i, block, tile.example, grid.m)
     if plan.splits > 1:
         cluster.leave(outboxes)
+
+
+@gluon.jit
+def gemm_serving_sm90(
+    operands: Operands, scales: gl.tuple, inputs: gl.tuple, sources: gl.tuple, eps: gl.tensor, grid: Grid,
+    out: gl.tuple, EPILOGUE: gl.constexpr, FUNCTION: gl.constexpr, plan: gl.constexpr,
+) -> None:  # fmt: skip
+    multiply(_own_tile(grid, plan), operands, scales, inputs, sources, eps, grid, out, EPILOGUE, FUNCTION, plan)

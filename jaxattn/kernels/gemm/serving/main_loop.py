@@ -35,11 +35,16 @@ class Factors(NamedTuple):
     zero_point: gl.tensor
 
 
+@gluon.constexpr_function
+def _of_matrix(layout: gl.NVMMASharedLayout) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(layout.swizzle_byte_width, layout.element_bitwidth, rank=2)
+
+
 @gluon.jit
 def _buffers_for(source: tma.tensor_descriptor, plan: gl.constexpr) -> gl.shared_memory_descriptor:
     if source is not None:
         shape: gl.constexpr = source.block_shape
-        return gl.allocate_shared_memory(source.dtype, [plan.stages, shape[0], shape[1]], source.layout)
+        return gl.allocate_shared_memory(source.dtype, [plan.stages, shape[-2], shape[-1]], _of_matrix(source.layout))
 
 
 @gluon.jit
@@ -60,6 +65,12 @@ def _first_column(tile: Tile, grid: Grid, HALF: gl.constexpr, plan: gl.constexpr
 
 
 @gluon.jit
+def _place(source: tma.tensor_descriptor, tile: Tile, row: gl.tensor, column: gl.tensor) -> tuple:
+    """`source` is one matrix, or has one for each example."""
+    return (row, column) if len(source.block_shape) == 2 else (tile.example, row, column)
+
+
+@gluon.jit
 def fetch(queue: Queue, n: gl.tensor, tile: Tile, scales: gl.tuple, grid: Grid, plan: gl.constexpr) -> None:
     """Starts the copies of the tile's step `n`, if it has one, and brings its scales into L2."""
     PACKED: gl.constexpr = 2 if plan.format.bits == 4 else 1
@@ -69,9 +80,10 @@ def fetch(queue: Queue, n: gl.tensor, tile: Tile, scales: gl.tuple, grid: Grid, 
         mbarrier.expect(barrier, _step_bytes(sources.a, sources.b, sources.norm_weight))
         for half in gl.static_range(plan.halves):
             column = _first_column(tile, grid, half, plan)
-            place = [column, depth // PACKED] if plan.transpose_b else [depth, column // PACKED]
+            row, column = (column, depth) if plan.transpose_b else (depth, column)
+            place = _place(sources.b[half], tile, row, column // PACKED)
             tma.async_load(sources.b[half], place, barrier, stage(buffers.b[half], n))
-        tma.async_load(sources.a, [tile.row, depth], barrier, stage(buffers.a, n))
+        tma.async_load(sources.a, _place(sources.a, tile, tile.row, depth), barrier, stage(buffers.a, n))
         if sources.norm_weight is not None:
             tma.async_load(sources.norm_weight, [0, depth], barrier, stage(buffers.norm_weight, n))
         if plan.scaling == "sums":

@@ -1,5 +1,7 @@
 """The launch of the sm90 kernel for few rows or quantised weights."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from triton.experimental.gluon import language as gl
@@ -21,6 +23,13 @@ class Product(BaseProduct):
     sums_its_splits = True
 
     def multiply(self, config: HopperServingGemm, epilogue: Epilogue, out: tuple[Output, ...]) -> list[jax.Array]:
+        arguments = self.arguments(config, epilogue, out)
+        return launch(gemm_serving_sm90, arguments["grid"].total, self.arch, self.compiler_options(config), **arguments)
+
+    def compiler_options(self, config: HopperServingGemm) -> dict[str, int]:
+        return {"num_warps": config.warps, "cluster": config.splits}
+
+    def arguments(self, config: HopperServingGemm, epilogue: Epilogue, out: tuple[Output, ...]) -> dict[str, Any]:
         problem, weights, halves = self.problem, self.operands.weights, epilogue.halves
         columns, interleaved = config.block_n // halves, 1
         if problem.quantised and not problem.transpose_b:
@@ -46,11 +55,7 @@ class Product(BaseProduct):
         a = descriptor(self.operands.a, (problem.m, problem.k), (config.block_m, config.block_k))
         b = tuple(self._weights(values(weights[half % len(weights)]), plan) for half in range(halves))
         scales = self._both_scales()[1]
-        return launch(
-            gemm_serving_sm90,
-            grid.total,
-            self.arch,
-            {"num_warps": config.warps, "cluster": config.splits},
+        return dict(
             operands=Operands(a, b, self._norm_weight(plan)),
             scales=scales * (halves // len(scales)),
             sources=epilogue.sources,

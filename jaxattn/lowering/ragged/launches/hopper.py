@@ -28,7 +28,7 @@ class Product(RaggedProduct, dense.Product):
         if self.problem.transpose_a:
             a, b = _ragged(a), tuple(map(_ragged, b))
         else:
-            a, b = replace(a, shape=ragged.a.shape), tuple(_stacked(part, self.problem.groups) for part in b)
+            a, b = replace(a, shape=ragged.a.shape), tuple(stacked(part, self.problem.groups) for part in b)
             arguments["out"] = tuple(
                 _ragged(replace(x, base=target)) if isinstance(x, Descriptor) else target
                 for x, target in zip(arguments["out"], self._targets(out), strict=True)
@@ -62,7 +62,7 @@ def _with_axes(matrix: Descriptor, shape: tuple[int, ...], strides: tuple[int, .
     return Descriptor(matrix.base, shape, strides, block, layout)
 
 
-def _stacked(matrix: Descriptor, count: int) -> Descriptor:
+def stacked(matrix: Descriptor, count: int) -> Descriptor:
     return _with_axes(matrix, (count, *matrix.shape), (math.prod(matrix.shape), *matrix.strides))
 
 

@@ -85,7 +85,7 @@ class RaggedProduct(BaseProduct):
         """Its `total` is the most tiles that there can be."""
         grid, problem = super()._grid(config, block_n, halves), self.problem
         if problem.slots:
-            return grid
+            return grid._replace(total=problem.chosen * grid.total)
         if problem.transpose_a:
             return grid._replace(k=int(grid.k), total=problem.groups * grid.total)
         return grid._replace(total=problem.row_tiles(config.block_m) * grid.column_tiles)
