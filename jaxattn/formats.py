@@ -64,6 +64,8 @@ INT8, UINT8, INT4, UINT4 = map(_define, ("int8", "uint8", "int4", "uint4"))
 FP8 = (E4M3, E4M3_FNUZ)
 SCALES = (FP32, E8M0)
 """Of FP8 activations and caches."""
+MXFP4 = (E2M1, E8M0, 32)
+"""Its values, its scales, and the elements that share one."""
 UNSIGNED = (UINT8, UINT4)
 """These may have zero points."""
 WEIGHTS = (*FP8, INT8, INT4, E2M1, *UNSIGNED)

@@ -35,6 +35,11 @@ class Architecture:
         return bool(re.match(r"gfx1[01]|gfx120", self.name))
 
     @property
+    def microscaling(self) -> bool:
+        """Whether the portable kernels leave MXFP4's widening and scaling to its instructions."""
+        return self.name in ("gfx950", "gfx1250")
+
+    @property
     def rounds_bf16(self) -> bool:
         """Whether it has an instruction for that."""
         return self.platform != "rocm" or self.name in ("gfx950", "gfx1250")

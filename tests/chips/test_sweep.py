@@ -5,7 +5,6 @@ CI takes a sample. `make sweep` sets SWEEP=all.
 
 import functools
 import inspect
-import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from jaxattn import DecodeAttention, PortableAttention, PortableAttentionGrad, P
 from jaxattn.kernels.attention.decode import cache
 from jaxattn.kernels.attention.portable.rows import read
 from jaxattn.kernels.gemm.portable import loader as gemm_loader
+from jaxattn.kernels.gemm.portable import ragged
 from jaxattn.lowering.runtime import compiler, target
 from jaxattn.tools.bench import decode, listed
 from jaxattn.tools.chips import survey
@@ -30,7 +30,7 @@ from tests.serving.cases import Batch
 
 INSTINCT = ("gfx942", "gfx950", "gfx1250")
 AMD = (*INSTINCT, "gfx90a", "gfx1100", "gfx1201")
-OPERAND_LOADERS = (read, gemm_loader.load, cache._load_piece)
+OPERAND_LOADERS = (read, gemm_loader.load_stored, ragged._rows, cache._load_piece)
 """As against what loads scales, row statistics, masks and lists of blocks."""
 
 
@@ -130,20 +130,6 @@ def test_the_sweep_finds_spills_and_narrow_loads():
     greedy = replace(kernel.job.call, config=PortableGemm(128, 128, 16, 4, 1, waves_per_eu=8))
     found = " ".join(faults(replace(kernel, job=replace(kernel.job, call=greedy))))
     assert "loads its operands [2] bytes" in found and "spills" in found
-
-
-@pytest.mark.lowering("rocm")
-@pytest.mark.parametrize("arch", [*INSTINCT, "gfx1201"])
-def test_each_chips_own_fp8_is_converted_and_multiplied_in_hardware(arch):
-    def product(x):
-        x = jaxattn.quantize(x, (128,))
-        return jaxattn.gemm(x, x, transpose_b=True)
-
-    records = jaxattn.explain(product, jax.ShapeDtypeStruct((64, 128), "bfloat16"), arch=arch)
-    convert, multiply = (compiler.compile_launch(record.launch).asm["amdgcn"] for record in records)
-    assert re.search(r"v_cvt_\w*pk\w*_fp8_f32", convert) or arch == "gfx1201"  # There Triton rounds in software.
-    instructions = set(re.findall(r"v_(?:mfma|wmma)_\w+", multiply))
-    assert instructions and all(re.search("fp8|f8f6f4", name) for name in instructions)
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.gemm.problem import FEW_ROWS, GemmProblem, estimate
 from jaxattn.configs.selection import Config, over_shared_memory
 from jaxattn.configs.tiles import amd_switches, cdiv, over_registers, power_of_two, powers_of_two, warp_counts
-from jaxattn.formats import SCALE_BLOCK
+from jaxattn.formats import FP8, SCALE_BLOCK
 
 _STAGE_IN_REGISTERS = ("gfx90a", "gfx942", "gfx1100", "gfx1201")
 """These cannot copy straight into shared memory, so one stage of the pipeline needs none."""
@@ -36,21 +36,31 @@ class PortableGemm(Config):
     def step(self) -> int:
         return self.slices * self.block_k
 
+    def deepest(self, problem: GemmProblem, arch: Architecture) -> int:
+        """The longest block of K, for quantised operands.
+
+        One that spans several groups scales the weights first, and rounds them to bfloat16. So does the plain form,
+        where that is the type of the result.
+        """
+        bf16 = {problem.dtype, problem.out_dtype or "bfloat16"} <= {"bfloat16", *(x.name for x in FP8)}
+        return SCALE_BLOCK if bf16 and self.slices == 1 and not problem.native_fp8(arch) else problem.b_group
+
     def shared_memory(self, problem: GemmProblem, arch: Architecture) -> int:
         """An upper estimate of what Triton allocates. Lowering checks the real figure."""
         a_size, b_size = problem.itemsizes
-        step = self.step * (self.block_m * a_size + self.block_n * b_size)
+        step = self.step * (self.block_m * a_size + self.block_n * problem.b_bits // 8)
         scales = 4 * self.slices * (self.block_m + self.block_n) * problem.quantised
         # An operand that is converted or transposed on its way to the matrix units passes through one more copy.
         converted = a_size == 4 or (problem.quantised and not (arch.platform == "rocm" and problem.native_fp8(arch)))
-        copy = self.step * (self.block_m + self.block_n) * max(a_size, b_size, 2) * converted
+        lines = self.block_n + self.block_m * (arch.platform != "rocm" or a_size != 2)
+        copy = self.step * lines * max(a_size, b_size, 2) * converted
         if arch.name in _STAGE_IN_REGISTERS:
             return max(self.stages - 1, 1) * (step + scales) + copy
         padding = step // 16 if arch.platform == "rocm" else 0
         return self.stages * (step + scales + padding) + copy
 
     def broken_limit(self, problem: GemmProblem, arch: Architecture) -> str | None:
-        depths = powers_of_two(32, problem.b_group) if problem.quantised else powers_of_two(16, 512)
+        depths = powers_of_two(32, self.deepest(problem, arch)) if problem.quantised else powers_of_two(16, 512)
         sums = self.slices * self.block_m * self.block_n * (2 if problem.quantised else 1)
         return (
             problem.too_large()
@@ -66,9 +76,8 @@ class PortableGemm(Config):
 
 def _fitted(config: PortableGemm, problem: GemmProblem, arch: Architecture) -> PortableGemm:
     """Takes shorter and fewer steps, until they suit K and fit shared memory."""
-    longest = min(
-        power_of_two(cdiv(problem.k, config.slices)), problem.b_group if problem.quantised else config.block_k
-    )
+    deepest = config.deepest(problem, arch) if arch.platform == "rocm" else problem.b_group
+    longest = min(power_of_two(cdiv(problem.k, config.slices)), deepest if problem.quantised else config.block_k)
     config = replace(config, block_k=max(min(config.block_k, longest), 32))
     while config.shared_memory(problem, arch) > arch.shared_memory:
         if config.stages > 3 or (config.stages == 3 and config.block_k <= 64):
@@ -95,6 +104,15 @@ def _tilings(problem: GemmProblem, arch: Architecture) -> list[PortableGemm]:
         tilings = [PortableGemm(rows, columns, depth, warps, stages) for rows, columns, warps in tiles]
     if arch.platform == "cuda":
         return tilings
+    if problem.b_bits == 4 or problem.b_group < SCALE_BLOCK:  # Short or narrow blocks of these have too few bytes.
+        tilings = [config for config in tilings if config.slices == 1 and config.block_n >= 64]
+    if problem.quantised and arch.radeon:  # Widening takes the registers that larger tiles would need.
+        tilings = [replace(x, block_k=64) for x in tilings if x.block_m * x.block_n <= 64 * 64]
+    if problem.itemsizes == (2, 2) and problem.m > 16:
+        if arch.name == "gfx950":
+            tilings = [replace(config, stages=3) for config in tilings]
+        elif arch.name == "gfx942" and not (problem.epilogue or problem.reads or problem.extra_writes):
+            tilings.append(PortableGemm(256, 256, 64, 8, stages))  # It leaves no registers for an epilogue.
     return [
         _loading_wide(replace(config, waves_per_eu=2, chiplets=arch.chiplets, buffer_loads=True), problem, arch)
         for config in tilings
@@ -103,9 +121,8 @@ def _tilings(problem: GemmProblem, arch: Architecture) -> list[PortableGemm]:
 
 def _loading_wide(config: PortableGemm, problem: GemmProblem, arch: Architecture) -> PortableGemm:
     """Takes longer steps, or else fewer warps, until each operand's block has 16 bytes for every thread."""
-    a_size, b_size = problem.itemsizes
-    narrowest = min(config.block_m * a_size, config.block_n // problem.halves * b_size)
-    if problem.quantised:  # gfx950 copies shorter rows of FP8 to LDS in 4-byte pieces.
+    narrowest = min(config.block_m * problem.itemsizes[0], config.block_n // problem.halves * problem.b_bits // 8)
+    if problem.quantised and not arch.radeon:  # gfx950 copies shorter rows of FP8 to LDS in 4-byte pieces.
         config = replace(config, block_k=SCALE_BLOCK)
     while config.slices == 1 and narrowest * config.block_k < 16 * config.warps * arch.wave_size:
         deeper = config.block_k < SCALE_BLOCK

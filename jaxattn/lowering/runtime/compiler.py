@@ -26,7 +26,16 @@ from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.selection import over_shared_memory
 from jaxattn.lowering.runtime.binaries import Binary
 from jaxattn.lowering.runtime.imports import TRITON_LOCK
-from jaxattn.lowering.runtime.records import L2_LINE, TRITON_TYPES, Buffer, Descriptor, Launch, Stride, scalar_dtype
+from jaxattn.lowering.runtime.records import (
+    L2_LINE,
+    TRITON_TYPES,
+    Buffer,
+    Descriptor,
+    Launch,
+    NibbleStride,
+    Stride,
+    scalar_dtype,
+)
 
 MAX_BUFFER_BYTES = 2**31 - 16
 """AMD's buffer loads and stores take 32-bit offsets, and skip a masked element by giving it one that is too large."""
@@ -165,7 +174,9 @@ def _source(launch: Launch) -> tuple[ASTSource, dict[str, Any]]:
         if isinstance(value, Descriptor):
             element = TRITON_TYPES[value.base.dtype]
             return f"tensordesc<{element}[{','.join(map(str, value.block))}],{value.layout!r}>"
-        if isinstance(value, Buffer) or (isinstance(value, Stride) and value % 16 == 0):
+        if isinstance(value, NibbleStride) and value % 32 == 0:
+            hints[path] = [["tt.divisibility", 32]]
+        elif isinstance(value, Buffer) or (isinstance(value, Stride) and value % 16 == 0):
             hints[path] = [["tt.divisibility", 16]]
         elif isinstance(value, Stride) and value % 8 == 0 and launch.arch.platform == "rocm":
             hints[path] = [["tt.divisibility", 8]]  # For 16-bit elements, enough to load 16 bytes.

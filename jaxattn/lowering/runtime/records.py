@@ -67,6 +67,10 @@ class Stride(int):
     """A run-time integer whose divisibility the compiler may rely on to vectorise. Plain integers promise nothing."""
 
 
+class NibbleStride(Stride):
+    """One that counts 4-bit values, so that it takes 32 to make 16 bytes."""
+
+
 @dataclass(frozen=True)
 class Buffer:
     """An array's place in a `Launch`: its number among the operands, the results, or both."""

@@ -8,7 +8,16 @@ import triton.language as tl
 from jaxattn.formats import Format
 from jaxattn.kernels.chiplets import chiplet_order
 from jaxattn.kernels.gemm.epilogue import Block, cut, fetched, store
-from jaxattn.kernels.gemm.portable.loader import Cursor, Matrix, load, open_at, open_weights, scaled, slice_starts
+from jaxattn.kernels.gemm.portable.loader import (
+    Cursor,
+    Matrix,
+    add_groups,
+    load,
+    open_at,
+    open_weights,
+    scaled,
+    slice_starts,
+)
 from jaxattn.kernels.gemm.scheduler import Grid, Tile, locate
 
 
@@ -32,6 +41,23 @@ class Plan(NamedTuple):
     """Of the operands as they are multiplied."""
     precision: str
     chiplets: int
+    groups: int = 1
+    """Of the weights' scales, in a block of K."""
+    microscaled: bool = False
+    """Whether those are MXFP4's, and the chip applies them."""
+
+
+@triton.jit
+def _add_block(
+    acc: tl.tensor, x: tl.tensor, a: Cursor, weights: Cursor, shift: tl.tensor, depth: tl.tensor, plan: tl.constexpr
+) -> tl.tensor:
+    w = load(weights, shift, depth, not plan.transpose_b, plan.b_format, plan)
+    if a.scales is None and weights.scales is None:
+        return tl.dot(x, w, acc, input_precision=plan.precision)
+    else:
+        # FP8 matrix units keep fewer bits than fp32 while they add, so each block is added to the sum here.
+        product = scaled(tl.dot(x, w, input_precision=plan.precision), a, 0, depth + slice_starts(plan))
+        return acc + scaled(product, weights, shift, depth + slice_starts(plan))
 
 
 @triton.jit
@@ -46,13 +72,13 @@ def _main_loop(a: Cursor, b: tl.tuple, tile: Tile, n: tl.tensor, plan: tl.conste
         sums = ()
         for half in tl.static_range(plan.halves):
             weights, shift = b[half % len(b)], half // len(b) * n
-            w = load(weights, shift, depth, not plan.transpose_b, plan.b_format, plan)
-            if a.scales is None and weights.scales is None:
-                sums += (tl.dot(x, w, acc[half], input_precision=plan.precision),)
+            if plan.groups == 1:
+                sums += (_add_block(acc[half], x, a, weights, shift, depth, plan),)
+            elif a.scales is None:
+                sums += (add_groups(acc[half], x, weights, shift, depth, plan),)
             else:
-                # FP8 matrix units keep fewer bits than fp32 while they add, so each block is added to the sum here.
-                product = scaled(tl.dot(x, w, input_precision=plan.precision), a, 0, depth + slice_starts(plan))
-                sums += (acc[half] + scaled(product, weights, shift, depth + slice_starts(plan)),)
+                product = add_groups(tl.zeros_like(acc[half]), x, weights, shift, depth, plan)
+                sums += (acc[half] + scaled(product, a, 0, depth),)
         acc = sums
     if plan.slices > 1:
         acc = [tl.sum(part, 0) for part in acc]

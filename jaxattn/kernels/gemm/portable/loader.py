@@ -77,26 +77,55 @@ def open_weights(
 
 
 @triton.jit
-def load(
+def load_stored(
     cursor: Cursor, shift: tl.tensor, depth: tl.tensor, K_FIRST: tl.constexpr, FORMAT: tl.constexpr, plan: tl.constexpr
 ) -> tl.tensor:
-    """The block that is `shift` lines and `depth` elements of K further on, in the type that is multiplied.
-
-    Zero points are taken off, and scales are left for `scaled`. Only weights may have 4 bits.
-    """
+    """The block that is `shift` lines and `depth` elements of K further on. Only weights may have 4 bits."""
     ACROSS: tl.constexpr = 2 if FORMAT.bits == 4 and K_FIRST else 1
     ALONG: tl.constexpr = 2 if FORMAT.bits == 4 and not K_FIRST else 1
     inside, shift = cursor.inside, tl.cast(shift, tl.int32)
     if not plan.whole_steps:
         inside &= cursor.depths < (cursor.k - depth) // ALONG
     offsets = _offsets(shift // ACROSS, depth // ALONG, cursor.size // ACROSS, cursor.k // ALONG, K_FIRST)
-    x = tl.load(cursor.pointers + offsets, inside, other=0.0)
+    return tl.load(cursor.pointers + offsets, inside, other=0.0)
+
+
+@triton.jit
+def _widened(x: tl.tensor, K_FIRST: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
     if FORMAT.bits == 4:
         x = nibbles(x, -1 if K_FIRST else -2)
-    x = widen(x, FORMAT)
+    return widen(x, FORMAT)
+
+
+@triton.jit
+def load(
+    cursor: Cursor, shift: tl.tensor, depth: tl.tensor, K_FIRST: tl.constexpr, FORMAT: tl.constexpr, plan: tl.constexpr
+) -> tl.tensor:
+    """Such a block in the type that is multiplied. Zero points are taken off, and scales are left for `scaled`."""
+    x = _widened(load_stored(cursor, shift, depth, K_FIRST, FORMAT, plan), K_FIRST, FORMAT)
     if cursor.scales is not None and cursor.scales.zero_points is not None:
         x -= _of_block(cursor.scales.zero_points, cursor, shift, depth + slice_starts(plan)).to(tl.float32)
     return x.to(plan.dtype)
+
+
+@triton.jit
+def add_groups(
+    acc: tl.tensor, x: tl.tensor, weights: Cursor, shift: tl.tensor, depth: tl.tensor, plan: tl.constexpr
+) -> tl.tensor:
+    """`acc + x @ w`, for a block of weights that spans several groups, and so is scaled before it is multiplied."""
+    GROUP: tl.constexpr = plan.block_k // plan.groups
+    w = load_stored(weights, shift, depth, not plan.transpose_b, plan.b_format, plan)
+    depths = depth + GROUP * tl.arange(0, plan.groups)[:, None]
+    scales = _of_block(weights.scales.array, weights, shift, depths)
+    if plan.microscaled:
+        KIND: tl.constexpr = "bf16" if x.dtype.is_bf16() else "e4m3"
+        return tl.dot_scaled(x, None, KIND, w, scales.T, "e2m1", acc, rhs_k_pack=plan.transpose_b)
+    else:
+        w = _widened(w, not plan.transpose_b, plan.b_format).to(tl.float32).reshape(plan.groups, GROUP, plan.block_n)
+        if weights.scales.zero_points is not None:
+            w -= _of_block(weights.scales.zero_points, weights, shift, depths).to(tl.float32)[:, None, :]
+        w *= widen_scale(scales)[:, None, :]
+        return tl.dot(x, w.reshape(plan.block_k, plan.block_n).to(plan.dtype), acc)
 
 
 @triton.jit

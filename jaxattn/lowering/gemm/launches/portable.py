@@ -14,7 +14,7 @@ from jaxattn.lowering.gemm.launches.product import BaseProduct, Epilogue
 from jaxattn.lowering.gemm.operands import plain_dtype, values
 from jaxattn.lowering.quantize.operands import in_whole_bytes
 from jaxattn.lowering.runtime.launch import launch
-from jaxattn.lowering.runtime.records import TRITON_TYPES, Output, Stride, compiler_options
+from jaxattn.lowering.runtime.records import TRITON_TYPES, NibbleStride, Output, Stride, compiler_options
 
 
 class Product(BaseProduct):
@@ -28,10 +28,17 @@ class Product(BaseProduct):
     def arguments(self, config: PortableGemm, epilogue: Epilogue, out: tuple[Any, ...]) -> dict[str, Any]:
         problem, arch, a, weights = self.problem, self.arch, self.operands.a, self.operands.weights
         b, halves = weights[0], epilogue.halves
-        dtype = a.dtype if problem.native_fp8(arch) else plain_dtype(a, b)
         grid = self._grid(config, config.block_n // halves, halves)
         sides = 1 if problem.transpose_b else halves // len(weights)
         stored, b_formats = zip(*(in_whole_bytes(values(x), halves=sides) for x in weights), strict=True)
+        if b_formats[0].bits == 4:
+            grid = grid._replace(n=NibbleStride(grid.n), k=NibbleStride(grid.k))
+        groups = max(config.block_k // problem.b_group, 1) if problem.quantised else 1
+        mxfp4 = groups > 1 and (b_formats[0], formats.of(b.scales.dtype), problem.b_group) == formats.MXFP4
+        # Beside bfloat16, Triton fails on weights that are packed across K.
+        suits = problem.dtype == arch.fp8 or (problem.dtype == "bfloat16" and problem.transpose_b)
+        microscaled = mxfp4 and arch.microscaling and suits
+        dtype = a.dtype if microscaled or problem.native_fp8(arch) else plain_dtype(a, b)
         plan = Plan(
             block_m=config.block_m,
             block_n=config.block_n // halves,
@@ -47,6 +54,8 @@ class Product(BaseProduct):
             dtype=tl.str_to_ty(TRITON_TYPES[dtype], None),
             precision="bf16x3" if dtype == jnp.float32 and not problem.exact else "ieee",
             chiplets=config.chiplets,
+            groups=groups,
+            microscaled=microscaled,
         )
         a_scales, b_scales = self._both_scales()
         return dict(

@@ -148,7 +148,8 @@ class BaseProduct(ABC):
         if not isinstance(x, Quantized):
             return None
         # Next to FP8 inputs the sm90 kernel may read them, and it takes only fp32.
-        scales = x.scales.astype(jnp.float32) if isinstance(self.operands.a, Quantized) else x.scales
+        both_fp8 = isinstance(self.operands.a, Quantized) and x.dtype != jnp.float4_e2m1fn
+        scales = x.scales.astype(jnp.float32) if both_fp8 else x.scales
         block, group, zero_points = x.block[k_first], x.block[not k_first], None
         if x.zero_points is not None:
             zero_points = self._batched(
