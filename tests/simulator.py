@@ -21,7 +21,6 @@ import triton.language as tl
 from triton.experimental.gluon import GluonJITFunction
 
 from jaxattn.configs.architectures import architecture
-from jaxattn.kernels.attention.hopper.lazy_softmax import LARGEST_SUM
 from jaxattn.lowering import primitive
 from jaxattn.lowering.runtime import interpreter, target
 from jaxattn.lowering.runtime.records import TRITON_TYPES, Descriptor
@@ -131,8 +130,7 @@ def warp_specialize(roles, warps, registers):
 def inline_asm(text, constraints="", arguments=(), result_type=None, is_pure=False):
     text = getattr(text, "value", text)
     if not isinstance(text, str):  # The lazy softmax's vote.
-        sums, peak = map(numbers, arguments)
-        return interpreter.as_tensor(np.array((sums >= LARGEST_SUM.value).any() or np.isneginf(peak).any(), np.int32))
+        return interpreter.as_tensor(np.array(any((numbers(x) > 0).any() for x in arguments), np.int32))
     if "cp.async.bulk.shared::cluster" in text:
         return exchange(*arguments[:3])
     if "barrier.cluster" in text or text.startswith("//"):
@@ -186,6 +184,11 @@ def pair_assembly(others, text, constraints, arguments, *more):
     else:
         return others(text, constraints, arguments, *more)
     return interpreter.as_tensor(word if any(each.shape for each in arguments) else word[0])
+
+
+def inline_asm_elementwise(text, constraints, arguments, *_, **__):
+    """These only round, or pack numbers into registers."""
+    return arguments[0].to(tl.float8e4nv) if "e4m3x2.f32" in getattr(text, "value", text) else arguments[0]
 
 
 class Mma:
@@ -268,7 +271,7 @@ STAND_INS = {
         full_like=lambda x, value: tl.full(x.shape, value, x.dtype),
         full=lambda shape, value, dtype, layout: tl.full(shape, value, dtype),
         inline_asm=inline_asm,
-        inline_asm_elementwise=lambda text, constraints, arguments, *_, **__: arguments[0],
+        inline_asm_elementwise=inline_asm_elementwise,
         num_warps=lambda: ROLE.warps,
         shared_memory_descriptor=Shared,
         to_tensor=lambda x: tl.cast(x, tl.int32),

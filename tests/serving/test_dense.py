@@ -7,6 +7,7 @@ import pytest
 
 import jaxattn
 from jaxattn import DecodeAttention, HopperAttention
+from tests.attention import oracle
 from tests.attention.cases import CASES, KEY, attend, case, check, documents, dropout_mask, ints
 from tests.attention.families import sm90_kernels
 from tests.serving.cases import E8M0, FNUZ, check_dense, chip, quantised
@@ -127,6 +128,41 @@ def test_fp8_scales_may_be_zero_or_negative():
     with sm90_kernels():
         got = jax.jit(lambda x: attend(x, problem.options, config=HopperAttention(lazy_softmax=True)))(inputs)
     check_dense(got, *numbers, problem.options, jnp.bfloat16)
+
+
+HEADS = (None, 1, None)
+
+
+@pytest.mark.parametrize(
+    ("problem", "block"),
+    [
+        (case(2, 130, 300, heads=(2, 1), dims=(64, 48), causal=True, kv_lengths=ints(300, 140), q_gain=2), HEADS),
+        *(
+            pytest.param(problem, block, marks=pytest.mark.gpu)
+            for problem, block in [
+                (case(1, 700, heads=(4, 2), dims=(128, 128), causal=True, q_gain=4), (None,)),
+                (case(1, 300, heads=(4, 2), dims=(96, 96), sinks=np.float32([0, 1, 2, 3]), softcap=9.0), (None,) * 4),
+                (case(1, 200, 400, dims=(128, 128), alibi_slopes=np.float32([0.1, 0]), window=(90, 9)), (64, 1, None)),
+                (case(1, 128, 2**17, heads=(1, 1), dims=(128, 128)), HEADS),
+            ]
+        ),
+    ],
+)
+def test_values_with_a_scale_for_each_head_are_multiplied_in_fp8(problem, block):
+    """Their mean is not 0, so that sums which lose their small terms show."""
+    q, k, v = problem.arrays()[0].values()
+    inputs, numbers = zip(quantised(q, block), quantised(k, block), quantised(v + 0.25, HEADS), strict=True)
+    config = HopperAttention()
+    with sm90_kernels():
+        run = jax.jit(lambda *x: attend(dict(zip("qkv", x, strict=True)), problem.options, config=config))
+        out, lse = run(*inputs)
+    assert jaxattn.explain(run, *inputs, arch="sm90")[0].kernel == "attention_transpose_values"
+    zeros = np.zeros(out.shape)
+    exact, _ = oracle.exact(dict(zip("qkv", numbers, strict=True)), problem.options, zeros, zeros[..., 0])
+    # Rounding to e4m3 errs by 2.7% of a weight, in the root mean square. A long row averages that out.
+    limit = 0.027 if k.shape[1] < 2**17 else 0.005
+    assert np.linalg.norm(np.float64(out) - exact["out"]) < limit * np.linalg.norm(exact["out"])
+    np.testing.assert_allclose(lse, exact["lse"], atol=0.01)
 
 
 def test_it_takes_what_qk_norm_rope_quant_returns():

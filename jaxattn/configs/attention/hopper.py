@@ -54,7 +54,7 @@ class HopperAttention(Config):
     take_turns: bool = True
     """The two warpgroups start their MMAs in strict alternation."""
     lazy_softmax: bool = False
-    """Rescales only when a score outgrows its row's shift, if the scale is static and nothing is added to scores."""
+    """Rescales only when a score far outgrows its row's shift."""
     staged_bias: bool = False
     """The copy engine brings the bias through shared memory."""
     dynamic: bool = False
@@ -62,9 +62,11 @@ class HopperAttention(Config):
     splits: int = 1
     """Cuts each query tile's keys into so many parts, to be merged afterwards."""
 
-    def fp8_products(self, problem: AttentionProblem, arch: Architecture) -> bool:
+    def fp8_operands(self, problem: AttentionProblem, arch: Architecture) -> str:
         """As in `PortableAttention`. Each part of the head dim must fill an FP8 instruction."""
-        return problem.fp8 == arch.fp8 and problem.head_dim % 16 == 0 and min(parts(problem.head_dim)) >= 32
+        if problem.fp8 != arch.fp8 or problem.head_dim % 16 or min(parts(problem.head_dim)) < 32:
+            return ""
+        return "qkv" if problem.fp8_values and problem.value_dim <= 128 and self.block_k == 128 else "qk"
 
     def broken_limit(self, problem: AttentionProblem, arch: Architecture) -> str | None:
         qk, value = sum(parts(problem.head_dim)), sum(parts(problem.value_dim))
@@ -162,7 +164,7 @@ def forward_rule(problem: AttentionProblem, arch: Architecture) -> Choice:
         splits=splits,
     )
     config = _improved(config, problem, arch, {"block_k": 128}, {"staged_bias": True}, {"q_stages": 2})
-    inputs = "q·k in FP8" if config.fp8_products(problem, arch) else "16-bit inputs"
+    inputs = {"": "16-bit inputs", "qk": "q·k in FP8", "qkv": "q·k and p·v in FP8"}[config.fp8_operands(problem, arch)]
     return Choice(config, f"{inputs} on sm90; {tiles / arch.units:.3g} tiles a unit")
 
 

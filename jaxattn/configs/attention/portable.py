@@ -46,9 +46,9 @@ class PortableAttention(Config):
     def loop(self) -> Loop:
         return Loop(self.block_q, self.block_k, self.warps, self.stages)
 
-    def fp8_products(self, problem: AttentionProblem, arch: Architecture) -> bool:
-        """Whether q·k is taken in FP8. Otherwise any FP8 operand is widened first."""
-        return problem.fp8 == arch.fp8
+    def fp8_operands(self, problem: AttentionProblem, arch: Architecture) -> str:
+        """Those of q, k and v that are multiplied in FP8. Any other FP8 operand is widened first."""
+        return "qk" if problem.fp8 == arch.fp8 else ""
 
     def broken_limit(self, problem: AttentionProblem, arch: Architecture) -> str | None:
         return (
@@ -255,7 +255,7 @@ def forward_rule(problem: AttentionProblem, arch: Architecture) -> Choice:
         preferred, reason = _preferred(problem, arch)
         loop = _fitted(preferred.forward, problem.query_tiles, problem, arch, backward=False)
         config = PortableAttention(*loop, problem.forward_splits(loop.own, arch))
-    if config.fp8_products(problem, arch):
+    if config.fp8_operands(problem, arch):
         reason = f"q·k in FP8; {reason}"
     load = problem.query_tiles(config.block_q) * config.splits / arch.units
     return _choose(config, f"{reason}; {load:.3g} programs a unit", problem, arch)

@@ -41,6 +41,8 @@ class AttentionProblem:
     """The FP8 dtype of q and k, if they have the same one and a scale serves all their channels."""
     decode_itemsize: int = 0
     """Of q in the decode kernel, if that is not `itemsize`. Beside fp16, widened FP8 operands take fp32."""
+    fp8_values: bool = False
+    """Whether v has the dtype `fp8` too, and a scale serves a whole head."""
 
     @property
     def widest(self) -> int:

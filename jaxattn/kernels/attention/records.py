@@ -75,6 +75,9 @@ class TokenScales(NamedTuple):
 
     q: Any
     k: Any
+    """None if a head's keys share one, which is then a factor of the queries'."""
+    v: Any = None
+    """`[examples, q_heads]`, if p·v is taken in FP8."""
 
 
 class Params(NamedTuple):

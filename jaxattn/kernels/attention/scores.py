@@ -80,8 +80,11 @@ def query_scales(rows: tl.tensor, params: Params, tile: Tile, spec: tl.constexpr
 
 @triton.jit
 def key_scales(keys: tl.tensor, params: Params, tile: Tile, spec: tl.constexpr) -> tl.tensor:
-    head = (tile.example * spec.q_heads + tile.head) // (spec.q_heads // spec.kv_heads)
-    return _per_token(params.scales.k, head, params.kv_size, keys)
+    scales = 1.0
+    if params.scales.k is not None:
+        head = (tile.example * spec.q_heads + tile.head) // (spec.q_heads // spec.kv_heads)
+        scales = _per_token(params.scales.k, head, params.kv_size, keys)
+    return scales
 
 
 @triton.jit

@@ -39,6 +39,13 @@ def shared_flavour(operands: AttentionOperands) -> str:
     return q.dtype.name if whole and q.dtype == k.rows.dtype and q.shape[-1] > 16 else ""
 
 
+def narrow_values(operands: AttentionOperands) -> bool:
+    """Whether v has the `shared_flavour` too, and one scale for each head. Repairs between sequences read it widened."""
+    v = operands.kv.v
+    whole = v.scales is not None and v.scales.shape[-3] == v.scales.shape[-1] == 1
+    return whole and v.rows.dtype.name == shared_flavour(operands) and not operands.isolated
+
+
 def itemsizes(operands: AttentionOperands, options: AttentionOptions) -> tuple[int, int]:
     """Of the operands in the kernels for many queries, and of q in the decode kernel, which widens the cache itself."""
     own, wide = jnp.dtype(options.dtype).itemsize, holding(options.dtype).itemsize
@@ -47,11 +54,14 @@ def itemsizes(operands: AttentionOperands, options: AttentionOptions) -> tuple[i
     return wide if needs_range else own, wide if q_group else own
 
 
-def for_tiles(operands: AttentionOperands, options: AttentionOptions, fp8_products: bool) -> AttentionOperands:
-    """With many queries, widening an operand once costs less than widening each block for every tile."""
+def for_tiles(operands: AttentionOperands, options: AttentionOptions, kept: str) -> AttentionOperands:
+    """With many queries, widening an operand once costs less than widening each block for every tile.
+
+    `kept` names those of q, k and v that the kernel multiplies in FP8.
+    """
     dtype = jnp.dtype(jnp.float32 if itemsizes(operands, options)[0] == 4 else options.dtype)
-    if fp8_products:
-        return dequantized(operands, options, dtype, "v")
+    if kept:
+        return dequantized(operands, options, dtype, "" if "v" in kept else "v")
     if dtype == jnp.float16 and shared_flavour(operands):  # The values fit, and the kernel applies their scales.
         k = operands.kv.k._replace(rows=operands.kv.k.rows.astype(dtype))
         return operands._replace(q=operands.q.astype(dtype), kv=operands.kv._replace(k=k))

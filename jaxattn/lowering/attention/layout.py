@@ -97,9 +97,17 @@ class Layout:
                 scales = jnp.where(jnp.arange(size) < length[..., None, None], scales, 0)
             return _padded(scales)
 
-        return TokenScales(
-            by_head(operands.q, operands.q_scales, operands.visibility.q_length), by_head(k.rows, k.scales, None)
-        )
+        def by_query_head(scales: jax.Array) -> jax.Array:
+            return jnp.repeat(scales.astype(jnp.float32), self.problem.q_heads // scales.shape[-2], -2)
+
+        q_scales, k_scales, v_scales = operands.q_scales.astype(jnp.float32), None, operands.kv.v.scales
+        if k.scales.shape[-3] == 1:
+            q_scales *= by_query_head(k.scales)
+        else:
+            k_scales = by_head(k.rows, k.scales, None)
+        if v_scales is not None:
+            v_scales = per_example(by_query_head(v_scales)[..., 0, :, 0], self.batch)
+        return TokenScales(by_head(operands.q, q_scales, operands.visibility.q_length), k_scales, v_scales)
 
     def tensor(self, x: jax.Array) -> Tensor:
         return Tensor(flat(x, self.batch), example_table(x.shape, self.batch))

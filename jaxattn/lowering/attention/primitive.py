@@ -59,6 +59,7 @@ def _problem(operands: AttentionOperands, batch: tuple[int, ...], call: Call) ->
         key_group=options.groups[1],
         value_group=options.groups[2],
         fp8=fp8.shared_flavour(operands),
+        fp8_values=fp8.narrow_values(operands),
         decode_itemsize=0 if q_itemsize == itemsize else q_itemsize,
     )
 
@@ -112,7 +113,7 @@ class _Forward(Op):
             out, *lse = self.launches(config).forward(layout, config)
             return _shaped((out, tuple(term.mT for term in lse) * options.lse), results)
 
-        operands, splits = fp8.for_tiles(operands, options, config.fp8_products(problem, arch)), config.splits
+        operands, splits = fp8.for_tiles(operands, options, config.fp8_operands(problem, arch)), config.splits
         layout = Layout(operands, options, batch, problem, arch)
         out, *lse = self.launches(config).forward(layout, config, layout.output(results[0], splits))
         if splits > 1:

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from jaxattn.kernels.attention.hopper import fp8
 from jaxattn.kernels.attention.hopper.feed import follow
-from jaxattn.kernels.attention.hopper.lazy_softmax import lazy_advance, thread_sums
+from jaxattn.kernels.attention.hopper.lazy_softmax import any_positive, lazy_advance, thread_sums
 from jaxattn.kernels.attention.hopper.matrices import (
     as_operand,
     as_rows,
@@ -30,7 +31,7 @@ from jaxattn.kernels.attention.hopper.query_major import Inputs, Queues, bias_of
 from jaxattn.kernels.attention.portable.rows import head_start
 from jaxattn.kernels.attention.records import Params, Schedule
 from jaxattn.kernels.attention.scores import Block, dropped, hide, query_scales, scores
-from jaxattn.kernels.attention.softmax import advance, conclude, within_length
+from jaxattn.kernels.attention.softmax import advance, conclude, decay_of, within_length
 from jaxattn.kernels.attention.tiles import Tile, Walk, block_start, locate
 from jaxattn.kernels.hopper import product_layout
 from jaxattn.kernels.pipeline import await_full, release, stages
@@ -66,6 +67,9 @@ class Progress(NamedTuple):
     p: gl.tensor
     peak: gl.tensor
     sums: gl.tensor
+    wary: gl.tensor
+    owed: Sequence
+    """With FP8 values, the decay that `acc` lacks too. Otherwise empty."""
 
 
 @gluon.jit
@@ -77,25 +81,36 @@ def _work(
         tile, walk = locate(dealt, params, schedule, spec, tiling)
     else:
         tile, walk = locate_run(dealt, params, tiling)
-    scales = [query_scales(row_numbers(tile.start, tiling.step), params, tile, spec) for _ in queues.k_scales]
+    scales = ()
+    if params.scales is not None:
+        scales = (query_scales(row_numbers(tile.start, tiling.step), params, tile, spec),)
     return Work(tile, walk, stages(queues.own[0], done), scales)
 
 
 @gluon.jit
-def _masked(
-    s: gl.tensor, k_scales: gl.tuple, step: gl.tensor, work: Work, params: Params, block: Block, tiling: gl.constexpr
+def _masked_and_scaled(
+    s: gl.tensor, edge: gl.tensor, work: Work, params: Params, block: Block, tiling: gl.constexpr
 ) -> tuple:
-    """The scores, and their gain. Given the keys' FP8 scales, it applies those, and puts the queries' in the gain."""
-    gain, edge = work.tile.gain, step < work.walk.edges
-    if len(k_scales) > 0:
-        by_key, gain = k_scales[0][None, :], work.q_scales[0][:, None] * gain
-        if edge:  # A scale may be 0 or negative, so a mask must come after it.
-            s = hide(s * by_key * gain, params, work.tile, block, tiling)
-            by_key, gain = gl.full_like(by_key, 1), gl.full_like(gain, 1)
-        s *= by_key
-    elif edge:
-        s = hide_holes(hide(s, params, work.tile, block, tiling), params, work.walk, step, block, tiling)
-    return s, gain
+    """The scores times the signs of the queries' FP8 scales; and a positive gain, which has the rest of those."""
+    gain = work.q_scales[0] * work.tile.gain
+    odd = gl.where(gain > 0, 0.0, 1.0)
+    if edge | any_positive(odd, odd, True):  # A scale may be 0 or negative, so a mask must come after it.
+        sign = gl.where(gain == 0, 0.0, gl.where(gain < 0, -1.0, 1.0))
+        s = hide(s * sign[:, None], params, work.tile, block, tiling)
+    return s, gl.where(gain == 0, 1.0, gl.abs(gain))
+
+
+@gluon.jit
+def _start_values(so_far: Progress, values: gl.tuple) -> tuple:
+    return fp8.start_block(so_far.p, values) if len(so_far.owed) > 0 else start_outer(so_far.acc, so_far.p, values)
+
+
+@gluon.jit
+def _finish_values(started: gl.tuple, so_far: Progress) -> list:
+    if len(so_far.owed) > 0:
+        return fp8.add_block(so_far.acc, so_far.owed[0], started)
+    else:
+        return finish_outer(started, so_far.p, 0)
 
 
 @gluon.jit
@@ -104,53 +119,67 @@ def _round(
     tiling: gl.constexpr, overlap: gl.constexpr, FIRST: gl.constexpr,
 ) -> tuple:  # fmt: skip
     """Takes in block `n`. For a tile's `FIRST`, also returns the finished accumulator of the tile before."""
-    LAZY: gl.constexpr = overlap.lazy_softmax and spec.folded and not FIRST
-    # Whether FP8 scales are applied among the exponentials, where they cost least.
-    LATE: gl.constexpr = LAZY and len(work.q_scales) > 0 and params.scores.softcap is None
+    NARROW: gl.constexpr = len(so_far.owed) > 0
+    LAZY: gl.constexpr = overlap.lazy_softmax and not FIRST and not NARROW
+    # Whether the queries' FP8 scales go into the gain, where they cost nothing.
+    LATE: gl.constexpr = (LAZY or NARROW) and spec.folded and len(work.q_scales) > 0 and params.scores.softcap is None
     tile, walk = work.tile, work.walk
     # A program's very first round has no previous block: its p·v multiplies stale data, which goes unread.
     begun = n > 0 if FIRST else True
     await_full(queues.k_ring, n)
-    k_scales = [x.load(gl.SliceLayout(0, product_layout(tiling.step))) for x in stages(queues.k_scales, n)]
     if overlap.take_turns:
         gl.inline_asm(AWAIT_TURN)
     qk = start_inner(work.q, stages(queues.k, n))
     await_full(queues.v_ring, n - 1, begun)
-    pv = start_outer(so_far.acc, so_far.p, stages(queues.v, n - 1))
+    pv = _start_values(so_far, stages(queues.v, n - 1))
     if overlap.take_turns:
         gl.inline_asm(PASS_TURN)
 
     block = block_at(tile.head, row_numbers(tile.start, tiling.step), block_start(walk, step, tiling), tiling)
     bias = bias_of(queues, n, params, tile, block, tiling)
     qk = gl.convert_layout(finish(len(pv), deps=[qk]), product_layout(tiling.step), assert_trivial=True)
-    if len(k_scales) > 0 and not LATE:
-        qk = qk * k_scales[0][None, :] * work.q_scales[0][:, None]
+    if len(queues.k_scales) > 0:
+        qk *= stages(queues.k_scales, n)[0].load(gl.SliceLayout(0, product_layout(tiling.step)))[None, :]
+    if len(work.q_scales) > 0 and not LATE:
+        qk *= work.q_scales[0][:, None]
     s, _slope = scores(qk, bias, params, tile, block, spec)
     release(queues.k_ring, n)
-    s, gain = _masked(s, k_scales if LATE else [], step, work, params, block, tiling)
+    gain, wary = tile.gain, so_far.wary
+    if LATE:
+        s, gain = _masked_and_scaled(s, step < walk.edges, work, params, block, tiling)
+    elif step < walk.edges:
+        s = hide_holes(hide(s, params, tile, block, tiling), params, walk, step, block, tiling)
+    old = gl.full_like(so_far.peak, float("-inf")) if FIRST else so_far.peak
     if LAZY:
-        p, sums, peak, decay, moved = lazy_advance(s, gain, so_far.peak, queues.v, params, tile, block, spec)
+        p, sums, peak, moved, wary = lazy_advance(s, gain, old, wary, queues.v, params, tile, block, spec)
     else:
-        peak = gl.full_like(so_far.peak, float("-inf")) if FIRST else so_far.peak
-        weights, peak, decay = advance(s, peak, tile, spec)
-        sums, moved = thread_sums(weights), True
-        weights = dropped(weights, params, tile, block, spec)
+        if NARROW:
+            weights, sums, peak = fp8.lifted_advance(s, gain, old, spec)
+            decay = decay_of(old, peak, spec)
+        else:
+            weights, peak, decay = advance(s, old, tile, spec)
+            sums = thread_sums(weights)
+        weights, moved = dropped(weights, params, tile, block, spec), True
 
     # Long since true. Its branch keeps ptxas from waiting for p·v ahead of the exponentials.
     await_full(queues.v_ring, n - 1, begun)
-    acc = finish_outer(pv, so_far.p, 0)
+    acc = _finish_values(pv, so_far)
     if begun:
         release(queues.v_ring, n - 1)
+    owed = [decay for _ in so_far.owed]
     if not LAZY:
-        p = as_operand(weights, queues.v)
+        p = fp8.packed(weights, queues.v) if NARROW else as_operand(weights, queues.v)
     if FIRST:
-        result = Progress(zeros(queues.v), p, peak, sums), acc
+        result = Progress([gl.zeros_like(part) for part in acc], p, peak, sums, wary, owed), acc
     else:
         earlier = so_far.sums
         if moved:
+            if LAZY:
+                decay = decay_of(old, peak, spec)
             earlier *= as_rows(decay, earlier)[:, None]
-            acc = [part * as_rows(decay, part)[:, None] for part in acc]
-        result = Progress(acc, p, peak, earlier + sums)
+            if not NARROW:
+                acc = [part * as_rows(decay, part)[:, None] for part in acc]
+        result = Progress(acc, p, peak, earlier + sums, wary, owed)
     return result
 
 
@@ -164,6 +193,8 @@ def _write(
     total = gl.convert_layout(gl.sum(so_far.sums, 1), rows.type.layout)
     if params.pages is None:
         factor = conclude(so_far.peak, total, rows, lse, params, tile, work.walk.slot, spec)
+        if len(so_far.owed) > 0:
+            factor *= gl.load(params.scales.v + tile.example * spec.q_heads + tile.head) * 2.0**-fp8.LIFT
         acc = [part * as_rows(factor, part)[:, None] for part in acc]
         acc = [within_length(part, as_rows(rows, part), tile.own_length, params) for part in acc]
         head = head_start(out, work.walk.slot, params.q_size, tile.head, spec.q_heads, spec.value_dim)
@@ -180,10 +211,13 @@ def attend(
     dealt, done, n = follow(queues.feed, 0), 0, 0
     work = _work(dealt, queues, done, params, schedule, spec, tiling)
     nothing = gl.zeros([tiling.own, tiling.step], gl.float32, product_layout(tiling.step))
-    # Known zeros would be carried round the loop as single halves, and repacking those serialises the MMAs.
-    p = pinned(as_operand(nothing, queues.v))
     peak = gl.zeros([tiling.own], gl.float32, gl.SliceLayout(1, nothing.type.layout))
-    so_far = Progress(zeros(queues.v), p, peak, thread_sums(nothing))
+    if queues.v[0].dtype.is_fp8():
+        acc, p, owed = fp8.blank_sums(queues.v), fp8.packed(nothing, queues.v), [peak]
+    else:
+        # Known zeros would be carried round the loop as single halves, and repacking those serialises the MMAs.
+        acc, p, owed = zeros(queues.v), pinned(as_operand(nothing, queues.v)), []
+    so_far = Progress(acc, p, peak, thread_sums(nothing), gl.to_tensor(0), owed)
     if overlap.take_turns:
         gl.inline_asm(FIRST_TURN)
 
@@ -203,7 +237,7 @@ def attend(
         dealt = follow(queues.feed, done)
 
     await_full(queues.v_ring, n - 1)
-    acc = finish_outer(start_outer(so_far.acc, so_far.p, stages(queues.v, n - 1)), so_far.p, 0)
+    acc = _finish_values(_start_values(so_far, stages(queues.v, n - 1)), so_far)
     _write(acc, so_far, work, results, params, spec, tiling)
 
 

@@ -1,21 +1,41 @@
 """An online softmax that seldom rescales.
 
-A row's shift need not be its maximum, only close to it. So a block's weights are taken with the shift that the row has,
-and kept unless their sum shows that a score has far outgrown it. That needs no maxima, shuffles or rescaling, and lets
-all the arithmetic run between the exponentials, which are the slow part.
+A row's shift need not be its maximum, only close to it: it moves when a score outgrows it by more than the weights' type
+has room for. So a warp may take a block's weights with the shifts that it has, and keep them unless their sum shows
+that one should have moved. That needs no maxima, and lets all the arithmetic run between the exponentials, which are
+the slow part. But a wrong guess costs them twice, so a warp whose rows have lately moved looks at the maxima first.
+Both ways give the same bits, so no row's rounding depends on its neighbours.
 """
+
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from jaxattn.kernels.attention.hopper.matrices import as_operand, as_rows, pinned
+from jaxattn.kernels.attention.hopper.matrices import as_operand, pinned
 from jaxattn.kernels.attention.records import Params
 from jaxattn.kernels.attention.scores import Block, dropped
 from jaxattn.kernels.attention.softmax import finite
-from jaxattn.kernels.attention.tiles import Tile
+from jaxattn.kernels.attention.tiles import LOG2E, Tile
 
-LARGEST_SUM = gl.constexpr(4096.0)
-"""Of the weights that one thread has of a row. Each must fit float16."""
+PATIENCE = gl.constexpr(32)
+"""For so many blocks after a row has moved, its warp looks at the maxima first."""
+
+
+class Weighed(NamedTuple):
+    p: gl.tensor
+    sums: gl.tensor
+    peak: gl.tensor
+    moved: gl.tensor
+    """Whether any of the warp's peaks may have moved."""
+    wary: gl.tensor
+    """What is left of the warp's `PATIENCE`."""
+
+
+@gluon.constexpr_function
+def _headroom(dtype: gl.dtype) -> int:
+    """In powers of 2. bfloat16 would hold more, but the sums of values need their share of fp32's range."""
+    return 30 if dtype.is_bf16() else 15
 
 
 @gluon.jit
@@ -26,44 +46,56 @@ def thread_sums(p: gl.tensor) -> gl.tensor:
 
 @gluon.constexpr_function
 def _vote(outputs: tuple, inputs: tuple) -> str:
-    sums, peaks = inputs
-    large = "".join(f"setp.ge.or.f32 p, {x}, {LARGEST_SUM.value}, p; " for x in sums)
-    unset = "".join(f"setp.eq.or.f32 p, {peak}, 0fFF800000, p; " for peak in peaks)
+    tests = "".join(f"setp.gt.or.f32 p, {x}, 0f00000000, p; " for registers in inputs for x in registers)
     return (
-        f"{{ .reg .pred p; setp.ne.b32 p, 0, 0; {large}{unset}"
+        f"{{ .reg .pred p; setp.ne.b32 p, 0, 0; {tests}"
         f"vote.sync.any.pred p, p, -1; selp.b32 {outputs[0][0]}, 1, 0, p; }}"
     )
 
 
 @gluon.jit
-def _outgrown(sums: gl.tensor, peak: gl.tensor) -> gl.tensor:
-    """Whether this warp has a sum that is too large, or a row with no shift yet. Warps may disagree."""
-    return gl.inline_asm(_vote, ("=r", "f", "f"), [sums, peak], gl.int32) != 0
+def any_positive(x: gl.tensor, y: gl.tensor, PURE: gl.constexpr = False) -> gl.tensor:
+    """In this warp. Warps may disagree."""
+    return gl.inline_asm(_vote, ("=r", "f", "f"), [x, y], gl.int32, PURE) != 0
 
 
 @gluon.jit
-def _weigh(
-    exponents: gl.tensor, values: gl.tuple, params: Params, tile: Tile, block: Block, spec: gl.constexpr
-) -> tuple:
-    """Rounded at once, since the registers cannot hold the exponents and the weights too in fp32."""
-    weights = gl.exp2(exponents)
+def exponents(s: gl.tensor, gain: gl.tensor, peak: gl.tensor, spec: gl.constexpr, LIFT: gl.constexpr = 0) -> gl.tensor:
+    """As in `softmax.weights`, plus `LIFT`."""
+    shift = finite(peak)[:, None]
+    if spec.folded:
+        return gl.fma(s, gain[:, None] if len(gain.shape) > 0 else gain, LIFT - shift)
+    else:
+        return gl.fma(s - shift, LOG2E, LIFT)
+
+
+@gluon.jit
+def _weigh(powers: gl.tensor, values: gl.tuple, params: Params, tile: Tile, block: Block, spec: gl.constexpr) -> tuple:
+    """Rounded at once, since the registers cannot hold the scores and the weights too in fp32."""
+    weights = gl.exp2(powers)
     return pinned(as_operand(dropped(weights, params, tile, block, spec), values)), thread_sums(weights)
 
 
 @gluon.jit
+def raised(s: gl.tensor, gain: gl.tensor, peak: gl.tensor, HEADROOM: gl.constexpr, spec: gl.constexpr) -> gl.tensor:
+    """The peaks, of which those that a score has outgrown are now that score."""
+    top = gl.max(s, 1) * gain if spec.folded else gl.max(s, 1)
+    return gl.where(top - peak > (HEADROOM if spec.folded else HEADROOM / LOG2E), top, peak)
+
+
+@gluon.jit
 def lazy_advance(
-    s: gl.tensor, gain: gl.tensor, peak: gl.tensor, values: gl.tuple, params: Params, tile: Tile, block: Block,
-    spec: gl.constexpr,
-) -> tuple:  # fmt: skip
-    """The weights for `values`, their `thread_sums`, the new peaks, the decay, and whether that must be applied."""
-    shift = finite(peak)
-    exponents = s * gain - shift[:, None]
-    p, sums = _weigh(exponents, values, params, tile, block, spec)
-    moved, decay = _outgrown(sums, peak), shift
-    if moved:
-        # Only rows that need it move, so that no row's rounding depends on its neighbours.
-        rescaled = (as_rows(gl.max(sums, 1), s) >= LARGEST_SUM) | (peak == float("-inf"))
-        top = gl.where(rescaled, gl.max(exponents, 1) + shift, peak)
-        p, sums = _weigh(exponents - (finite(top) - shift)[:, None], values, params, tile, block, spec)
-        peak, decay = top, gl.exp2(peak - finite(top))
-    return p, sums, peak, decay, moved
+    s: gl.tensor, gain: gl.tensor, peak: gl.tensor, wary: gl.tensor, values: gl.tuple, params: Params, tile: Tile,
+    block: Block, spec: gl.constexpr,
+) -> Weighed:  # fmt: skip
+    """The weights for `values`, and their `thread_sums`. `gain` is positive: one number, or one for each row."""
+    HEADROOM: gl.constexpr = _headroom(values[0].dtype)
+    top, moved = peak, False
+    if wary > 0:
+        top = raised(s, gain, peak, HEADROOM, spec)
+        moved = any_positive(top - peak, top - peak)
+    p, sums = _weigh(exponents(s, gain, top, spec), values, params, tile, block, spec)
+    if any_positive(sums - 0.9 * 2**HEADROOM, gl.where(top == float("-inf"), 1.0, 0.0)):
+        top, moved = raised(s, gain, top, HEADROOM, spec), True
+        p, sums = _weigh(exponents(s, gain, top, spec), values, params, tile, block, spec)
+    return Weighed(p, sums, top, moved, gl.where(moved, PATIENCE, wary - 1))

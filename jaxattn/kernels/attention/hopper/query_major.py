@@ -12,6 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from jaxattn.kernels.attention.hopper.feed import Feed, announce, draw, follow, make_feed
+from jaxattn.kernels.attention.hopper.fp8 import copy_transposed
 from jaxattn.kernels.attention.hopper.matrices import allocate, copy, copy_bias, size_of
 from jaxattn.kernels.attention.records import Params, Schedule, Tensor
 from jaxattn.kernels.attention.scores import Block, load_bias
@@ -94,6 +95,9 @@ def load(
                     tma.async_load(inputs.k_scales.data[0], [row, start], full, stage(queues.k_scales[0], n))
                 if n == 0:  # Only now, so that no values get ahead of the first queries and keys.
                     announce(queues.feed, done, dealt)
+            elif queues.v[0].dtype.is_fp8():
+                full = reserve(queues.v_ring, n, size_of(inputs.v))
+                copy_transposed(inputs.v, stages(queues.v, n), full, tile.example, kv_head, start)
             else:
                 copy(inputs.v, stages(queues.v, n), reserve(queues.v_ring, n, size_of(inputs.v)), *place)
             n += 1

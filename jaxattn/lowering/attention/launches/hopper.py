@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from triton.experimental.gluon.language import NVMMASharedLayout
 
 from jaxattn.configs.attention.hopper import BLOCK_Q, HopperAttention, HopperAttentionGrad, block_k, dq_tiling, parts
+from jaxattn.configs.tiles import cdiv
 from jaxattn.kernels.attention.hopper import backward as backward_kernel
-from jaxattn.kernels.attention.hopper import matrices, query_major
+from jaxattn.kernels.attention.hopper import fp8, matrices, query_major
 from jaxattn.kernels.attention.hopper.dq import attention_dq_sm90
 from jaxattn.kernels.attention.hopper.forward import Overlap, attention_forward_sm90
 from jaxattn.kernels.attention.hopper.key_major import Inputs
@@ -132,10 +133,29 @@ def _query_major_inputs(layout: Layout, tiling: Tiling, staged_bias: bool, *more
     return query_major.Inputs(
         tuple(_tiled(layout, x, q_length, tiling.own, parts(x.shape[-1])) for x in (q, *more)),
         _tiled(layout, k, kv_length, tiling.step, parts(k.shape[-1])),
-        _tiled(layout, v, kv_length, tiling.step, parts(v.shape[-1])),
+        _tiled(layout, v, kv_length, tiling.step, parts(v.shape[-1])) if v.itemsize > 1 else _transposed(layout, v),
         _bias(layout, staged_bias, tiling.own, tiling.step),
-        Tensor(() if scales is None else (_vectors(scales.k, tiling.step),), None),
+        Tensor(() if scales is None or scales.k is None else (_vectors(scales.k, tiling.step),), None),
     )
+
+
+def _transposed(layout: Layout, v: jax.Array) -> Tensor:
+    problem, keys, [width] = layout.problem, fp8.KEYS.value, parts(v.shape[-1], whole=True)
+    shape = (problem.examples, problem.kv_heads, cdiv(problem.kv_size, keys), width, keys)
+    [blocks] = launch(
+        fp8.attention_transpose_values,
+        math.prod(shape[:3]),
+        layout.arch,
+        {"num_warps": 4},
+        v=layout.tensor(v),
+        kv_size=problem.kv_size,
+        kv_length=layout.params.visibility.kv_length,
+        out=Output(shape, v.dtype),
+        spec=layout.spec,
+        WIDTH=width,
+    )
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(5))
+    return Tensor((Descriptor(blocks, shape, strides, (1, 1, 1, width, keys), shared_layout(keys, 5, 8)),), None)
 
 
 def _vectors(x: jax.Array, block: int) -> Descriptor:

@@ -1,0 +1,90 @@
+"""p·v on FP8 matrix units, for values that have one scale for each head.
+
+Those units read both operands along the keys, so a first kernel transposes the values. It also shuffles the keys of each
+16, in the way that the weights' registers are shuffled when a product becomes an FP8 operand.
+
+The units keep only about 14 bits of a running sum, which would lose whole blocks of a long sequence. So each block's
+product starts from zero, and is added up outside them.
+"""
+
+import triton
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma
+
+from jaxattn.kernels.attention.hopper.lazy_softmax import exponents, raised, thread_sums
+from jaxattn.kernels.attention.hopper.matrices import as_rows, finish
+from jaxattn.kernels.attention.portable.rows import tensor_start
+from jaxattn.kernels.attention.records import Tensor
+from jaxattn.kernels.batch import of_example
+from jaxattn.kernels.hopper import product_layout
+
+KEYS = tl.constexpr(128)
+"""Of a block."""
+LIFT = gl.constexpr(8)
+"""A row's largest weight is 2 to this power, near the top of e4m3's range."""
+_PACK = gl.constexpr(
+    "{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, $5, $4; cvt.rn.satfinite.e4m3x2.f32 b, $7, $6; "
+    "mov.b32 $0, {a, b}; }"
+)
+
+
+@triton.jit
+def attention_transpose_values(
+    v: Tensor, kv_size: tl.tensor, kv_length: tl.tensor, out: tl.tensor, spec: tl.constexpr, WIDTH: tl.constexpr
+) -> None:
+    """`out` is `[examples, kv_heads, blocks, WIDTH, KEYS]`, with zeros past the length and the value dim."""
+    blocks, head, index = tl.cdiv(kv_size, KEYS), tl.program_id(0) % spec.kv_heads, tl.program_id(0) // spec.kv_heads
+    example, block = index // blocks, index % blocks
+    places, channels = tl.arange(0, KEYS)[:, None], tl.arange(0, WIDTH)[None, :]
+    keys = block * KEYS + (places & -15 | (places & 12) >> 1 | (places & 2) << 2)
+    source = tensor_start(v, example, kv_size, head, spec.kv_heads, spec.value_dim)
+    inside = (keys < of_example(kv_length, example, kv_size)) & (channels < spec.value_dim)
+    x = tl.load(source + keys.to(tl.int64) * (spec.kv_heads * spec.value_dim) + channels, inside, 0.0)
+    out += ((example * spec.kv_heads + head).to(tl.int64) * blocks + block) * (WIDTH * KEYS)
+    tl.store(out + channels * KEYS + places, x)
+
+
+@gluon.jit
+def copy_transposed(
+    v: Tensor, buffers: gl.tuple, barrier: gl.shared_memory_descriptor, example: gl.tensor, head: gl.tensor,
+    start: gl.tensor,
+) -> None:  # fmt: skip
+    tma.async_load(v.data[0], (example, head, start // KEYS, 0, 0), barrier, buffers[0])
+
+
+@gluon.jit
+def lifted_advance(s: gl.tensor, gain: gl.tensor, peak: gl.tensor, spec: gl.constexpr) -> tuple:
+    """The weights times 2^`LIFT`, the `thread_sums` of the weights themselves, and the new peaks."""
+    peak = raised(s, gain, peak, 0, spec)
+    weights = gl.exp2(exponents(s, gain, peak, spec, LIFT))
+    return weights, thread_sums(weights) * 2.0**-LIFT, peak
+
+
+@gluon.jit
+def packed(weights: gl.tensor, values: gl.tuple) -> gl.tensor:
+    """In FP8, with each four in the first of their four int32. LLVM would carry bytes round a loop one by one."""
+    ROWS: gl.constexpr = weights.shape[0]
+    shuffled = weights.reshape([ROWS, KEYS // 16, 2, 4, 2]).permute((0, 1, 3, 2, 4)).reshape([ROWS, KEYS])
+    layout: gl.constexpr = gl.DotOperandLayout(0, product_layout(values[0].shape[-2], 8), 4)
+    shuffled = gl.convert_layout(shuffled, layout, assert_trivial=True)
+    return gl.inline_asm_elementwise(_PACK, "=r,=r,=r,=r,f,f,f,f", [shuffled], gl.int32, is_pure=False, pack=4)
+
+
+@gluon.jit
+def blank_sums(values: gl.tuple) -> list:
+    WIDTH: gl.constexpr = values[0].shape[-2]
+    return [gl.zeros([16 * gl.num_warps(), WIDTH], gl.float32, product_layout(WIDTH, 8))]
+
+
+@gluon.jit
+def start_block(p: gl.tensor, values: gl.tuple) -> tuple:
+    p = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [p], values[0].dtype, is_pure=False, pack=4)
+    return (warpgroup_mma(p, values[0].permute((1, 0)), blank_sums(values)[0], use_acc=False, is_async=True),)
+
+
+@gluon.jit
+def add_block(acc: gl.tuple, decay: gl.tensor, started: gl.tuple) -> list:
+    """Triton cannot name the weights in a wait, as it does 16-bit ones. So the next must be `packed` after this."""
+    return [gl.fma(acc[0], as_rows(decay, acc[0])[:, None], finish(0, deps=started))]
