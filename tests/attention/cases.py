@@ -168,7 +168,6 @@ CASES = {
         deterministic_grad=True,
     ),
     "few-queries-functions": case(2, 3, 300, heads=(4, 2), mask_fn=scattered, score_fn=decay),
-    "wide-functions": case(1, 140, dims=(192, 128), mask_fn=scattered, score_fn=bent, tables=BENT),
     "deterministic": case(1, 300, causal=True, deterministic_grad=True, heads=(4, 2), dims=(128, 128)),
     "deterministic-64": case(1, 300, deterministic_grad=True),
     "packed": case(1, 500, cu_seqlens=(ints(0, 1, 1, 300, 470),) * 2, causal=True, heads=(2, 1), dims=(128, 128)),

@@ -109,6 +109,10 @@ class Batch:
         elif self.q_lengths:
             traced["q_lengths"] = self.counts
         static = {**self.options, **settings, "value_dim": self.dims[1] if self.latent else None}
+        tables = jax.tree.map(jnp.asarray, static.pop("tables", {}))
+        static |= {
+            name: functools.partial(static[name], jnp, tables) for name in static.keys() & {"mask_fn", "score_fn"}
+        }
 
         def run(*arrays):
             return jaxattn.paged_attention(*arrays[:-1], **arrays[-1], **static, return_lse=True)

@@ -35,7 +35,7 @@ class UserFunction(NamedTuple):
     sequences: PerQuery = None
     """`b` is one of these two. Like `heads`, they are arrays so that each device gets its own part.
 
-    The kernels are given only the first of the `heads`.
+    The kernels are given only an example's first of each.
     """
     heads: PerHead = None
     offset: Scalar = None

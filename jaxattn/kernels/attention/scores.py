@@ -98,7 +98,8 @@ def load_bias(params: Params, tile: Tile, block: Block) -> tl.tensor:
 @triton.jit
 def call(FUNCTION: tl.constexpr, user: UserFunction, s: tl.tensor, params: Params, tile: Tile, block: Block) -> tuple:
     """The outputs of one of `user`'s functions, which broadcast to the block."""
-    b, h = of_example(user.examples, tile.example, 0), of_example(user.heads, tile.example, 0) + block.head
+    b = of_example(user.examples, tile.example, 0) + tile.sequence
+    h = of_example(user.heads, tile.example, 0) + block.head
     p, j, arrays = block.queries, block.keys, ()
     if user.sequences is not None:
         b = _per_token(user.sequences, tile.example, params.q_size, block.queries)

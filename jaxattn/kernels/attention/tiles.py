@@ -28,6 +28,8 @@ class Tile(NamedTuple):
     scale: tl.tensor
     gain: tl.tensor
     """From a folded score to an exponent of 2."""
+    sequence: tl.tensor
+    """Over pages, its number within the example."""
 
 
 class Walk(NamedTuple):
@@ -63,9 +65,9 @@ def tile_at(params: Params, example: tl.tensor, head: tl.tensor, start: tl.tenso
     scale = of_example(params.scores.scale, example, None)
     gain = of_example(params.scores.softcap, example, scale) * LOG2E
     if tiling.key_major:
-        tile = Tile(example, head, start, kv_length, q_length, -upper, -lower, scale, gain)
+        tile = Tile(example, head, start, kv_length, q_length, -upper, -lower, scale, gain, 0)
     else:
-        tile = Tile(example, head, start, q_length, kv_length, lower, upper, scale, gain)
+        tile = Tile(example, head, start, q_length, kv_length, lower, upper, scale, gain, 0)
     return tile
 
 
@@ -143,7 +145,9 @@ def locate(place: tl.tuple, params: Params, schedule: Schedule, spec: tl.constex
         empty = first >= stop
         first, stop, edges = tl.where(empty, 0, first), tl.where(empty, 1, stop), tl.where(empty, 1, edges)
         length = tl.where(empty, 0, tile.other_length)
-        tile = Tile(example, head, tile.start, tile.own_length, length, tile.lower, tile.upper, tile.scale, tile.gain)
+        tile = Tile(
+            example, head, tile.start, tile.own_length, length, tile.lower, tile.upper, tile.scale, tile.gain, 0
+        )
     return tile, Walk(slot, first, stop, edges, blocks)
 
 

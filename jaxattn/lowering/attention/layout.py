@@ -74,7 +74,10 @@ class Layout:
             return per_example(_padded(x) if "queries" in axes or "keys" in axes else x, self.batch)
 
         def for_kernels(user: Any) -> Any:
-            return user and user._replace(heads=None if user.heads is None else user.heads[:, 0], reads=None)
+            if user is None:
+                return None
+            examples, heads = jax.tree.map(lambda x: x[:, 0] if x.ndim > 1 else x, (user.examples, user.heads))
+            return user._replace(examples=examples, heads=heads, reads=None)
 
         visibility, scores = self.operands.description
         visibility, scores = map_arrays(laid_out, visibility), map_arrays(laid_out, scores)

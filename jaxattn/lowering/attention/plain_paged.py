@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxattn.configs.tiles import cdiv
 from jaxattn.kernels.attention.decode.records import Run
-from jaxattn.kernels.attention.description import Visibility
+from jaxattn.kernels.attention.description import UserFunction, Visibility
 from jaxattn.lowering.attention import fp8, plain
 from jaxattn.lowering.attention.operands import AttentionOperands, AttentionOptions, Cache, DenseKV
 from jaxattn.lowering.attention.runs import cut, runs_of
@@ -31,13 +31,13 @@ def attention(operands: AttentionOperands, options: AttentionOptions) -> tuple[j
             used = found & (run.first_key <= keys) & (keys < run.stop_key)
             k = _gathered(kv.k, table, used, key_group, dtype)
             v = k if kv.v is None else _gathered(kv.v, table, used, value_group, dtype)
+            band = run.query + run.lower, run.query + run.upper
+            mask_fn, score_fn = (_for_run(x, run) for x in (operands.visibility.mask_fn, operands.scores.score_fn))
             one = AttentionOperands(
                 jnp.take(q, run.token + rows, 0, mode="clip"),
                 DenseKV(Cache(k), Cache(v[..., : options.value_dim])),
-                Visibility(
-                    run.q_stop - run.query, None, run.query + run.lower, run.query + run.upper, mask=used[None, None]
-                ),
-                operands.scores._replace(offset=run.query),
+                Visibility(run.q_stop - run.query, None, *band, mask=used[None, None], mask_fn=mask_fn),
+                operands.scores._replace(offset=run.query, score_fn=score_fn),
             )
             out, terms = plain.attention(one, replace(options, groups=(0, 0, 0)))
             lse = plain.total(terms).T
@@ -50,6 +50,12 @@ def attention(operands: AttentionOperands, options: AttentionOptions) -> tuple[j
         places, outs, lses = jax.lax.map(tile, cut(runs_of(operands), tokens, total))
         out, lse = out.at[places].set(outs, mode="drop"), lse.at[places].set(lses, mode="drop")
     return out.reshape(*operands.q.shape[:-1], options.value_dim), lse.reshape(operands.q.shape[:-1])
+
+
+def _for_run(user: UserFunction | None, run: Run) -> UserFunction | None:
+    if user is None:
+        return None
+    return user._replace(examples=None if user.examples is None else user.examples[run.sequence], offset=run.query)
 
 
 @jax.custom_jvp

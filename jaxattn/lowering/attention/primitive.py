@@ -23,9 +23,10 @@ from jaxattn.lowering.sharding.division import Axes
 _TOKENS, _HEADS = Axes((None, "heads")), Axes(("heads",))
 
 
-def described_axes[Part: (Visibility, ScoreChanges)](part: Part, summed: tuple[str, ...] = ()) -> Part:
-    """Devices may divide the heads."""
-    return map_arrays(lambda _, names: Axes(tuple(n if n == "heads" else None for n in names), summed), part)
+def described_axes[Part: (Visibility, ScoreChanges)](
+    part: Part, summed: tuple[str, ...] = (), divided: tuple[str | None, ...] = ("heads",)
+) -> Part:
+    return map_arrays(lambda _, names: Axes(tuple(n if n in divided else None for n in names), summed), part)
 
 
 def _axes(operands: AttentionOperands) -> AttentionOperands:

@@ -13,8 +13,8 @@ import numpy as np
 from jaxattn.configs.attention.decode_problem import packed_tiles
 from jaxattn.configs.tiles import cdiv
 from jaxattn.kernels.attention.decode.records import Run
-from jaxattn.kernels.attention.description import FAR
-from jaxattn.lowering.attention import visits
+from jaxattn.kernels.attention.description import FAR, UserFunction
+from jaxattn.lowering.attention import user_functions, visits
 from jaxattn.lowering.attention.operands import AttentionOperands, PagedKV
 
 _FEW = 512
@@ -85,6 +85,26 @@ def _paged_runs(operands: AttentionOperands) -> Run:
         0,
         padded(stop),
     )
+
+
+def narrowed_runs(operands: AttentionOperands) -> Run:
+    """`runs_of`, less the first keys over pages that `mask_fn` hides from all of a run."""
+    runs, user = runs_of(operands), operands.visibility.mask_fn
+    if user is None or not isinstance(kv := operands.kv, PagedKV):
+        return runs
+    capacity, batch_rank = kv.table.shape[-1] * kv.k.rows.shape[-3], kv.table.ndim - 2
+    keys = visits.in_blocks(jnp.arange(capacity, dtype=jnp.int32), visits.SPAN_BLOCK)
+    rows, spread = jnp.arange(runs.query.shape[-1])[:, None], jnp.maximum(runs.q_stop - runs.query - 1, 0)
+    user = at_places(user, jnp.asarray(runs.sequence), runs.query)
+    maybe = user_functions.block_bounds(user, rows, keys, batch_rank, spread).high
+    first = jnp.where(jnp.atleast_3d(maybe).any(-3), keys[:, 0], capacity).min(-1)
+    return runs._replace(first_key=jnp.broadcast_to(first, jnp.broadcast_shapes(first.shape, runs.query.shape)))
+
+
+def at_places(user: UserFunction, sequences: jax.Array, positions: jax.Array) -> UserFunction:
+    """A function over pages, as one over queries that have these sequences and positions."""
+    numbers = None if user.examples is None else user.examples[..., :1] + sequences
+    return user._replace(examples=None, sequences=numbers, positions=positions)
 
 
 def divided(runs: Run, most: int, packed: bool) -> tuple[Run, Run]:

@@ -1,7 +1,7 @@
 """`mask_fn` and `score_fn` in plain JAX: their values, their derivatives, and a mask's bounds over blocks."""
 
 import functools
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -33,10 +33,13 @@ def shown(user: UserFunction, rows: jax.Array, keys: jax.Array, batch_rank: int)
     return evaluate(user.function, arguments(user, rows, keys, batch_rank), jax.lax.stop_gradient(user.arrays))[0]
 
 
-def block_bounds(user: UserFunction, rows: jax.Array, keys: jax.Array, batch_rank: int) -> intervals.Interval:
+def block_bounds(
+    user: UserFunction, rows: jax.Array, keys: jax.Array, batch_rank: int, spread: jax.Array | None = None
+) -> intervals.Interval:
     """Whether a mask surely shows all of each block, and whether it may show some.
 
     `rows` and `keys` are `[blocks, block]`, and the results broadcast to `[..., heads, row blocks, key blocks]`.
+    Given `spread [..., row blocks]`, a block's one row stands for so many positions after its own too.
     """
 
     def on_grid(x: jax.Array) -> jax.Array:
@@ -48,6 +51,8 @@ def block_bounds(user: UserFunction, rows: jax.Array, keys: jax.Array, batch_ran
     else:
         low, high = intervals.hull(inputs[-1])
         inputs[-1] = intervals.Interval(low + keys[:, :1], high + keys[:, -1:])
+    if spread is not None:
+        inputs[3] = intervals.Interval(inputs[3], inputs[3] + spread[..., None, :, None, None, None])
     found = intervals.bounds(user.function, inputs, user.arrays)
     return intervals.Interval(*(x[..., 0, :, 0] if x.ndim else x for x in found))
 
@@ -79,6 +84,8 @@ def _changed_jvp(user: UserFunction, primals: Any, tangents: Any) -> Any:
     moving = [number for number, x in enumerate(d_arrays) if not isinstance(x, SymbolicZero)]
     refuse_unknown_derivatives(user, moving)
     out, reads, terms = _changed(user, *primals), user.reads.of(moving), []
+    if reads.has_rules:
+        s, arrays = _first_order_only((s, arrays))
     if not isinstance(d_s, SymbolicZero):
         terms.append((1 if user.slope is None else evaluate(user.slope, [s, *places], arrays)[0], d_s))
     found = evaluate(reads.function, [s, *places], arrays)
@@ -88,6 +95,16 @@ def _changed_jvp(user: UserFunction, primals: Any, tangents: Any) -> Any:
         terms.append((factor, d_arrays[number].astype(jnp.float32).reshape(*batch, -1)[(*examples, place)]))
     parts = [jnp.where(out == -jnp.inf, 0, factor) * tangent for factor, tangent in terms]
     return out, functools.reduce(jnp.add, parts) if parts else jnp.zeros_like(out)
+
+
+@jax.custom_jvp
+def _first_order_only[T](x: T) -> T:
+    return x
+
+
+@_first_order_only.defjvp
+def _refuse_second_order(*_: Any) -> NoReturn:
+    raise TypeError("a score_fn that uses custom_jvp, custom_vjp or stop_gradient has no second-order derivative")
 
 
 _changed.defjvp(_changed_jvp, symbolic_zeros=True)

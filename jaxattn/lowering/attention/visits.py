@@ -9,6 +9,8 @@ from jaxattn.lowering.attention import user_functions
 from jaxattn.lowering.attention.operands import AttentionOperands
 from jaxattn.lowering.attention.plain import key_range
 
+SPAN_BLOCK = 64
+"""The keys that are judged together, in finding where those that `mask_fn` shows begin and end."""
 _SKETCH_WORDS = 16
 
 
@@ -23,19 +25,19 @@ def classify(operands: AttentionOperands, block_q: int, block_k: int) -> tuple[j
     """
     visibility, q_size, kv_size = operands.visibility, operands.q.shape[-3], operands.kv.k.rows.shape[-3]
     rows = jnp.arange(cdiv(q_size, block_q) * block_q, dtype=jnp.int32)
-    first, last = (_blocks(x, block_q)[..., None, :] for x in key_range(operands, rows))
+    first, last = (in_blocks(x, block_q)[..., None, :] for x in key_range(operands, rows))
     low = jnp.arange(0, kv_size, block_k, dtype=jnp.int32).reshape((1,) * (operands.q.ndim - 2) + (-1,))
     high = low + block_k - 1
     some = (first.min(-1) <= high) & (low <= last.max(-1))
     every = (first.max(-1) <= low) & (high <= last.min(-1))
     if visibility.q_segments is not None:
         shared, same = _compare_segments(
-            _blocks(visibility.q_segments, block_q), _blocks(visibility.kv_segments, block_k)
+            in_blocks(visibility.q_segments, block_q), in_blocks(visibility.kv_segments, block_k)
         )
         some, every = some & shared, every & same
     some, every = some[..., None, :, :], every[..., None, :, :]
     if visibility.mask is not None:
-        blocks = _blocks(_blocks(visibility.mask, block_k), block_q, axis=-3)
+        blocks = in_blocks(in_blocks(visibility.mask, block_k), block_q, axis=-3)
         # One pass over the mask gives both answers.
         count = blocks.sum(-3, dtype=jnp.int32).sum(-1)
         some, every = some & (count > 0), every & (count == blocks.shape[-3] * blocks.shape[-1])
@@ -46,7 +48,7 @@ def mask_bounds(operands: AttentionOperands, block_q: int, block_k: int) -> tupl
     """Whether `mask_fn` surely shows all of each block, and whether it may show some."""
     rows, keys = (jnp.arange(x.shape[-3], dtype=jnp.int32) for x in (operands.q, operands.kv.k.rows))
     user, batch_rank = operands.description[0].mask_fn, operands.q.ndim - 3
-    return user_functions.block_bounds(user, _blocks(rows, block_q), _blocks(keys, block_k), batch_rank)
+    return user_functions.block_bounds(user, in_blocks(rows, block_q), in_blocks(keys, block_k), batch_rank)
 
 
 def visit_list(some: jax.Array, every: jax.Array, tiling: Tiling) -> jax.Array:
@@ -73,6 +75,9 @@ def visible_span(operands: AttentionOperands) -> tuple[jax.Array, jax.Array]:
     keys, seen = jnp.arange(size, dtype=jnp.int32), jnp.ones(size, bool)
     if visibility.mask is not None:
         seen &= visibility.mask.any((-3, -2))
+    if visibility.mask_fn is not None:
+        maybe = jnp.atleast_3d(mask_bounds(operands, operands.q.shape[-3], SPAN_BLOCK)[1]).any((-3, -2))
+        seen &= maybe[..., jnp.minimum(keys // SPAN_BLOCK, maybe.shape[-1] - 1)]
     if visibility.q_segments is not None:
         seen &= (visibility.q_segments[..., None] == visibility.kv_segments[..., None, :]).any(-2)
     if visibility.first_key is not None:
@@ -80,7 +85,7 @@ def visible_span(operands: AttentionOperands) -> tuple[jax.Array, jax.Array]:
     return jnp.where(seen, keys, size).min(-1, keepdims=True), jnp.where(seen, keys + 1, 0).max(-1, keepdims=True)
 
 
-def _blocks(x: jax.Array, block: int, axis: int = -1) -> jax.Array:
+def in_blocks(x: jax.Array, block: int, axis: int = -1) -> jax.Array:
     """Cuts an axis into `[blocks, block]`, repeating its last entry to fill up. An axis that broadcasts stays so."""
     axis %= x.ndim
     if x.shape[axis] == 1:

@@ -12,8 +12,10 @@ from jax.interpreters.partial_eval import convert_constvars_jaxpr
 from jaxattn.lowering.functions.records import Function, Step, Steps, Untranslatable
 from jaxattn.lowering.functions.tracing import Traced
 from jaxattn.lowering.functions.translation import translate
+from jaxattn.lowering.runtime.launch import equations
 
 _FEW_PLACES = 64
+_RULES = ("custom_jvp_call", "custom_vjp_call", "stop_gradient")
 
 
 @jax.tree_util.register_static
@@ -28,6 +30,8 @@ class Reads:
     """Whether a read has few places to choose from, given the inputs that a kernel's block shares."""
     unknown: tuple[int, ...] = ()
     """The arrays in which no kernel can take the derivative."""
+    has_rules: bool = False
+    """Whether the function has rules of its own for derivatives. Steps lack them, so theirs would be wrong."""
 
     def of(self, wanted: Sequence[int]) -> "Reads":
         kept = [i for i, number in enumerate(self.arrays) if number in wanted]
@@ -36,6 +40,7 @@ class Reads:
             tuple(self.arrays[i] for i in kept),
             tuple(self.crowded[i] for i in kept),
             tuple(number for number in self.unknown if number in wanted),
+            self.has_rules,
         )
 
 
@@ -76,6 +81,7 @@ def partials(traced: Traced, shared: Sequence[int]) -> Partials:
             tuple(number for number, *_ in reads),
             tuple(crowded(number, index) for number, _, _, index in reads),
             tuple(unknown),
+            any(equation.primitive.name in _RULES for equation in equations(traced.jaxpr)),
         ),
         derived.more,
     )

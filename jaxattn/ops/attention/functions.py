@@ -1,5 +1,6 @@
 """Checks and traces `mask_fn` and `score_fn`."""
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -26,9 +27,8 @@ class Functions(NamedTuple):
 
     @classmethod
     def traced(cls, mask_fn: MaskFn, score_fn: ScoreFn, batch_rank: int) -> "Functions":
-        for name, function in (("mask_fn", mask_fn), ("score_fn", score_fn)):
-            if not (function is None or callable(function)):
-                raise TypeError(f"{name} must be a function or None, got {type(function).__name__}")
+        _check("mask_fn", mask_fn, "bhpj")
+        _check("score_fn", score_fn, "sbhpj")
         return cls(
             None if mask_fn is None else _mask(mask_fn, batch_rank),
             None if score_fn is None else _score(score_fn, batch_rank),
@@ -54,6 +54,19 @@ class Functions(NamedTuple):
 
         mask, score = (user and placed(user) for user in self)
         return visibility._replace(mask_fn=mask), scores._replace(score_fn=score)
+
+
+def _check(name: str, function: Any, arguments: str) -> None:
+    if function is None:
+        return
+    if not callable(function):
+        raise TypeError(f"{name} must be a function or None, got {type(function).__name__}")
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*arguments)
+    except TypeError as error:
+        raise TypeError(f"{name} must take ({', '.join(arguments)}): {error}") from None
+    except ValueError:  # It has no signature to read.
+        pass
 
 
 def _reads(user: UserFunction, number: int) -> bool:

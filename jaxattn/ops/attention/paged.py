@@ -29,6 +29,7 @@ from jaxattn.ops.arguments import (
 )
 from jaxattn.ops.attention import options as check
 from jaxattn.ops.attention.dense import Window
+from jaxattn.ops.attention.functions import Functions, MaskFn, ScoreFn
 
 
 @own_rules()
@@ -44,6 +45,8 @@ def paged_attention(
     value_dim: int | None = None,
     scale: ArrayLike | None = None,
     window: Window = None,
+    mask_fn: MaskFn = None,
+    score_fn: ScoreFn = None,
     softcap: float | None = None,
     sinks: ArrayLike | None = None,
     alibi_slopes: ArrayLike | None = None,
@@ -67,6 +70,8 @@ def paged_attention(
         value_dim: For `v_pages=None`. If it is below `D`, `scale` must be given.
         scale: Multiplies q·k. The default is `D ** -0.5`.
         window: `(left, 0)` hides the keys more than `left` before a query's own.
+        mask_fn: Hides more keys, as in `flash_attention`. Its `b` is the sequence.
+        score_fn: Replaces each score, as in `flash_attention`.
         softcap: Replaces each scaled score `s` with `softcap * tanh(s / softcap)`.
         sinks: `[Hq]`. Adds `exp(sink)` to the softmax's denominator.
         alibi_slopes: `[Hq]`. Subtracts `slope * distance` from each score.
@@ -114,6 +119,9 @@ def paged_attention(
     scores = check.score_changes(
         _shapes(queries), kv, scale=scale, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks
     )
+    sequences = jnp.arange(table.shape[0], dtype=jnp.int32)
+    functions = Functions.traced(mask_fn, score_fn, 0)
+    visibility, scores = functions.added_to(visibility, scores, (), queries.shape[-2], examples=sequences)
     operands = AttentionOperands.of(
         Cache(queries[None] if packed else queries), kv, visibility, scores._replace(offset=0)
     )

@@ -21,7 +21,7 @@ from jaxattn.kernels.attention.decode.results import conclude_span, part_start, 
 from jaxattn.kernels.attention.portable.products import finite_part
 from jaxattn.kernels.attention.portable.rows import padded
 from jaxattn.kernels.attention.records import Params, Tensor
-from jaxattn.kernels.attention.scores import dropped, hide, load_bias, scores
+from jaxattn.kernels.attention.scores import dropped, hide, load_bias, scores, shown
 from jaxattn.kernels.attention.softmax import advance
 from jaxattn.kernels.casts import magnitude
 from jaxattn.kernels.chiplets import chiplet_order
@@ -89,12 +89,14 @@ def _walk(
     for number in range(span.first_block, span.stop_block):
         start = number * tiling.step
         slots, live = look_up(start, columns, pages, caches, run, packing.page_size)
+        block = block_at(start, columns, rows, run)
+        if params.visibility.mask_fn is not None:  # Keys that no row sees are not read.
+            live &= tl.max(tl.broadcast(shown(params, tile, block), block.keys)[0].to(tl.int32), 0) != 0
         keys, key_scales = load_block(k, slots, live, spec.kv_heads, packing.keys, DTYPE)
         if caches.v is None:
             values, value_scales = keys, key_scales
         else:
             values, value_scales = load_block(v, slots, live, spec.kv_heads, packing.values_, DTYPE)
-        block = block_at(start, columns, rows, run)
         qk = _products(queries, keys, key_scales, spec)
         if q_scales is not None:
             qk *= q_scales

@@ -106,7 +106,7 @@ def as_tile(run: Run, example: tl.tensor, head: tl.tensor, params: Params) -> Ti
     """What scores and masks need to know."""
     scale = of_example(params.scores.scale, example, None)
     gain = of_example(params.scores.softcap, example, scale) * LOG2E
-    return Tile(example, head, run.query, run.q_stop, run.stop_key, run.lower, run.upper, scale, gain)
+    return Tile(example, head, run.query, run.q_stop, run.stop_key, run.lower, run.upper, scale, gain, run.sequence)
 
 
 @triton.jit

@@ -12,16 +12,19 @@ from jaxattn.kernels.attention.decode.results import scaled
 from jaxattn.kernels.attention.hopper.feed import uniform
 from jaxattn.kernels.attention.hopper.matrices import as_rows, store
 from jaxattn.kernels.attention.portable.rows import head_start
-from jaxattn.kernels.attention.records import Params
+from jaxattn.kernels.attention.records import Pairwise, Params
 from jaxattn.kernels.attention.scores import Block
 from jaxattn.kernels.attention.softmax import normalise, store_lse
-from jaxattn.kernels.attention.tiles import Tile, Walk, banded, block_start, reach
+from jaxattn.kernels.attention.tiles import Tile, Walk, banded, block_start, pairwise_start, reach
+from jaxattn.kernels.batch import of_example
 
 
 class Pages(NamedTuple):
     caches: Caches
     tiles: gl.tensor
     """`[tiles, 11]`: the fields of a `Run`, its example, and whether it may see a key that lies on no page."""
+    visits: Pairwise
+    """With `mask_fn`, as in `Schedule`, for the tiles of each example. Otherwise None."""
 
 
 @gluon.jit
@@ -38,8 +41,15 @@ def locate_run(place: gl.tuple, params: Params, tiling: gl.constexpr) -> tuple:
     """As `locate`. The walk's `slot` is the tile's row in `Pages.tiles`."""
     run, example, holes = listed(params, place[1])
     tile = as_tile(run, example, gl.maximum(place[0], 0), params)
-    begin, inside_begin, inside_end, end = reach(tile, tiling)
-    stop, edges, blocks = banded(begin, inside_begin, gl.where(holes, inside_begin, inside_end), gl.maximum(end, 1))
+    if params.pages.visits is None:
+        begin, inside_begin, inside_end, end = reach(tile, tiling)
+        stop, edges, blocks = banded(begin, inside_begin, gl.where(holes, inside_begin, inside_end), gl.maximum(end, 1))
+    else:
+        number = (place[1] % of_example(params.pages.visits.rows, None, 1)).to(gl.int64)
+        row = pairwise_start(params.pages.visits, example, tile.head) + number * params.pages.visits.columns
+        count, blocks = gl.load(row + 1), (row + 2,)
+        stop = gl.maximum(count, 1)
+        edges = gl.where(holes | (count == 0), stop, gl.load(row))
     return tile, Walk(place[1], stop * 0, stop, edges, blocks)
 
 

@@ -31,7 +31,7 @@ from jaxattn.kernels.attention.hopper.latent import attention_latent_sm90
 from jaxattn.kernels.attention.records import Tensor, Tiling
 from jaxattn.lowering.attention.layout import Layout
 from jaxattn.lowering.attention.operands import Cache, PagedKV
-from jaxattn.lowering.attention.runs import cut, divided, namespace, runs_of
+from jaxattn.lowering.attention.runs import cut, divided, namespace, narrowed_runs
 from jaxattn.lowering.runtime.batch import example_table, per_example
 from jaxattn.lowering.runtime.launch import launch
 from jaxattn.lowering.runtime.records import L2_LINE, Output, Updated, compiler_options
@@ -44,7 +44,7 @@ _MERGED = 32
 
 def forward(layout: Layout, config: DecodeConfig) -> list[jax.Array]:
     """`out [examples, tokens, Hq, Dv]`, and the terms of `lse [examples, tokens, Hq]`, from any KV source."""
-    problem, runs = layout.problem, runs_of(layout.operands)
+    problem, runs = layout.problem, narrowed_runs(layout.operands)
     if not problem.invariant or problem.longest_run <= few(problem):
         return _attend(layout, config, runs, _lengths(layout))
     many, rest = divided(runs, few(problem), problem.packed)

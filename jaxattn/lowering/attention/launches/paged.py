@@ -1,6 +1,7 @@
 """The launches of a paged call with prompts, on sm90."""
 
 import math
+from dataclasses import replace
 from typing import Any, cast
 
 import jax
@@ -12,22 +13,25 @@ from jaxattn.configs.attention.hopper import BLOCK_Q, parts
 from jaxattn.configs.attention.paged import HopperPagedAttention, for_few_queries
 from jaxattn.configs.tiles import cdiv
 from jaxattn.kernels.attention.decode.records import Run
+from jaxattn.kernels.attention.description import Visibility
 from jaxattn.kernels.attention.hopper.forward import Overlap
 from jaxattn.kernels.attention.hopper.paged import Loading, attention_paged_sm90
 from jaxattn.kernels.attention.hopper.pages import Pages
 from jaxattn.kernels.attention.hopper.query_major import Depths
-from jaxattn.kernels.attention.records import Schedule, Tensor, Tiling
+from jaxattn.kernels.attention.records import Pairwise, Schedule, Tensor, Tiling
+from jaxattn.lowering.attention import visits
 from jaxattn.lowering.attention.launches import decode
 from jaxattn.lowering.attention.launches.hopper import descriptors
 from jaxattn.lowering.attention.layout import L2_BYTES, Layout
-from jaxattn.lowering.attention.runs import cut, divided, runs_of
+from jaxattn.lowering.attention.operands import AttentionOperands, Cache, DenseKV
+from jaxattn.lowering.attention.runs import at_places, cut, divided, narrowed_runs, runs_of
 from jaxattn.lowering.runtime.launch import launch
 from jaxattn.lowering.runtime.records import Output
 
 
 def forward(layout: Layout, config: HopperPagedAttention) -> list[jax.Array]:
     """As the decode kernels' `forward`."""
-    problem, runs = layout.problem, runs_of(layout.operands)
+    problem, runs = layout.problem, narrowed_runs(layout.operands)
     if layout.operands.kv.q_lengths is None and (problem.longest_run > few(problem) or not problem.invariant):
         return _prompts(layout, config, runs)
     many, rest = divided(runs, few(problem), problem.packed)
@@ -37,7 +41,7 @@ def forward(layout: Layout, config: HopperPagedAttention) -> list[jax.Array]:
 
 def _prompts(layout: Layout, config: HopperPagedAttention, runs: Run) -> list[jax.Array]:
     problem, units, tiles = layout.problem, layout.arch.units, _tiles(layout, runs)
-    layout = decode.in_rows(layout)
+    listed, layout = _visits(layout, tiles, config.block_k), decode.in_rows(layout)
     caches, keys, values = decode.caches_of(layout)
     programs, count = min(len(tiles) * problem.q_heads, units), cast(Any, len(tiles))
     if problem.packed and math.prod(layout.batch) == 1:  # The tiles that are left over come last.
@@ -55,7 +59,7 @@ def _prompts(layout: Layout, config: HopperPagedAttention, runs: Run) -> list[ja
         layout.arch,
         {"num_warps": 8},
         q=Tensor(descriptors(q, BLOCK_Q, parts(problem.head_dim), ragged=True), examples),
-        params=layout.params._replace(pages=Pages(caches, tiles)),
+        params=layout.params._replace(pages=Pages(caches, tiles, listed)),
         schedule=Schedule(None, problem.q_heads, count, 1, min(together, problem.q_heads), None, None),
         out=out,
         lse=lse,
@@ -69,6 +73,29 @@ def _prompts(layout: Layout, config: HopperPagedAttention, runs: Run) -> list[ja
         WARPS=4 if widened else 2,
         REGISTERS=72 if widened else 40,
     )[: 1 + len(lse)]
+
+
+def _visits(layout: Layout, tiles: jax.Array, block_k: int) -> Pairwise | None:
+    """`Pages.visits`: those of a dense call whose queries are the tiles' rows."""
+    operands, kv = layout.operands, layout.operands.kv
+    if operands.visibility.mask_fn is None:
+        return None
+    run = Run(*jnp.unstack(tiles.reshape(*layout.batch, -1, 1, tiles.shape[-1]), axis=-1)[: len(Run._fields)])
+    positions = jnp.minimum(run.query + jnp.arange(BLOCK_Q, dtype=jnp.int32), run.q_stop - 1)
+    first, last = jnp.maximum(positions + run.lower, run.first_key), jnp.minimum(positions, run.stop_key - 1)
+    sequences, positions, first, last = (
+        jnp.broadcast_to(x, positions.shape).reshape(*layout.batch, -1) for x in (run.sequence, positions, first, last)
+    )
+    q, k = (
+        jax.ShapeDtypeStruct((*layout.batch, size, 1, 1), operands.q.dtype)
+        for size in (positions.shape[-1], kv.table.shape[-1] * layout.problem.page_size)
+    )
+    mask_fn = at_places(operands.visibility.mask_fn, sequences, positions)
+    dense = AttentionOperands(
+        q, DenseKV(Cache(k), Cache(k)), Visibility(first_key=first, last_key=last, mask_fn=mask_fn)
+    )
+    tiling = Tiling(BLOCK_Q, block_k, key_major=False, never_empty=True)
+    return layout.pairwise(visits.visit_list(*replace(layout, operands=dense).classify(tiling), tiling))
 
 
 def _tiles(layout: Layout, runs: Run) -> jax.Array:
