@@ -41,8 +41,18 @@ def test_packed_documents_reach_cudnn_where_they_lie():
     np.testing.assert_array_equal(offsets[: lengths.size + 1], np.cumsum([0, *lengths]))
 
 
+def test_bench_takes_a_models_own_inputs(tmp_path):
+    q, k = np.random.default_rng(0).standard_normal((2, 2, 4096, 1, 8)).astype(np.float16)
+    np.savez(tmp_path / "model.npz", q=q, k=k, v=k)
+    [call] = (case.call for case in attention.all_cases(tmp_path / "model.npz") if case.name == "model-float16")
+    np.testing.assert_array_equal(call.draw()["q"], np.tile(q, (4, 1, 1, 1)))
+    np.savez(tmp_path / "model.npz", q=q, k=k)
+    result = CliRunner().invoke(app, ["bench", "attention", "--set", "scores", "--qkv", str(tmp_path / "model.npz")])
+    assert result.exit_code == 2 and "--qkv must be" in result.output
+
+
 def test_bench_will_not_time_a_wrong_result():
     case = attention.all_cases()[-1]
-    programs = {"ours": lambda x: {"out": 1.1 * x["q"]}, "reference": lambda x: {"out": x["q"]}}
+    programs = attention.Programs({"ours": lambda x: {"out": 1.1 * x["q"]}}, {"reference": lambda x: {"out": x["q"]}})
     with pytest.raises(RuntimeError, match="differs from the reference"):
         attention._measure(case, programs)

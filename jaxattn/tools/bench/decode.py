@@ -28,6 +28,8 @@ RATIOS = (
     "page64_of_contiguous",
     "fp8_over_page16",
     "fp8_over_page64",
+    "fp8_by_head_over_16_bit",
+    "fp8_v_by_head_over_16_bit",
     "fp8_over_16_bit",
     "fp8_qk_over_16_bit",
 )
@@ -61,7 +63,9 @@ def ways(call: Attention) -> dict[str, Attention]:
     if type(call) is not Attention:
         return {"ours": call}
     if call.q_len == call.kv_len:
-        return {"ours": call, "fp8": replace(call, fp8="qkv"), "fp8_qk": replace(call, fp8="qk")}
+        fp8 = replace(call, fp8="qkv")
+        coarse = {"fp8_by_head": replace(fp8, head_scaled="qkv"), "fp8_v_by_head": replace(fp8, head_scaled="v")}
+        return {"ours": call, **coarse, "fp8": fp8, "fp8_qk": replace(call, fp8="qk")}
     paged = {f"page{size}": Paged(**asdict(call), page=size) for size in (16, 64)}
     return {"ours": call, **paged, **{f"fp8_{name}": replace(way, fp8="kv") for name, way in paged.items()}}
 
@@ -109,6 +113,8 @@ def measure(case: Listed, copy: float) -> report.Row:
         "page64_of_contiguous": ratio("ours", "page64"),
         "fp8_over_page16": ratio("page16", "fp8_page16", large),
         "fp8_over_page64": ratio("page64", "fp8_page64", large),
+        "fp8_by_head_over_16_bit": ratio("ours", "fp8_by_head"),
+        "fp8_v_by_head_over_16_bit": ratio("ours", "fp8_v_by_head"),
         "fp8_over_16_bit": ratio("ours", "fp8"),
         "fp8_qk_over_16_bit": ratio("ours", "fp8_qk"),
     }

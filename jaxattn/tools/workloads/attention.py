@@ -24,7 +24,7 @@ class Attention(Workload):
     NEEDED = ("q_len", "q_heads", "head_dim")
     OPTIONAL = ("batch", "kv_len", "kv_heads", "value_dim", "dtype", "causal", "options", "grad")
     AXES: ClassVar[tuple[str, ...]] = ("batch", "q_len", "kv_len", "q_heads")
-    DIFFERENTIABLE: ClassVar[tuple[str, ...]] = ("q", "k", "v", "bias", "sinks")
+    DIFFERENTIABLE: ClassVar[tuple[str, ...]] = ("q", "k", "v", "bias", "sinks", "table")
     OPTIONS: ClassVar[tuple[str, ...]] = (
         "window", "softcap", "dropout", "sinks", "bias", "mask", "lengths", "segments", "fp8",
     )  # fmt: skip
@@ -53,6 +53,10 @@ class Attention(Workload):
     segments: Span | None = None
     fp8: str = ""
     """The operands that are FP8, as in `"kv"`."""
+    head_scaled: str = ""
+    """Those of them that have a scale for each head, and not for each token too."""
+    functions: bool = False
+    """A `mask_fn` that hides a third of the pairs, and a `score_fn` with a learned table."""
     own_cotangent: bool = False
     """Whether the result is its own cotangent. With a random one, a sink's gradient cancels too far to be checked."""
 
@@ -133,6 +137,7 @@ class Attention(Workload):
             "d_out": (self.grad and not self.own_cotangent, d_out),
             "bias": (self.bias, Input((1, self.q_heads, q_len, kv_len), self.dtype)),
             "sinks": (self.sinks, Input((self.q_heads,), self.dtype)),
+            "table": (self.functions, Input((8, self.q_heads), jnp.float32)),
             "lengths": (self.lengths, Input((batch,), jnp.int32, lambda: self.kv_lengths)),
             "segment_ids": (self.segments, Input((batch, q_len), jnp.int32, segment_ids)),
             "mask": (self.mask, Input((batch, 1, q_len, kv_len), bool, mask)),
@@ -146,7 +151,8 @@ class Attention(Workload):
         }
 
     def prepare(self, x: Arrays) -> Arrays:
-        return x | {name: quantize(x[name], (None,), implementation="xla") for name in self.fp8 if name in x}
+        blocks = {name: (None, 1, None) if name in self.head_scaled else (None,) for name in self.fp8 if name in x}
+        return x | {name: quantize(x[name], block, implementation="xla") for name, block in blocks.items()}
 
     def keywords(self, x: Arrays) -> dict[str, Any]:
         """Those that dense, packed and paged calls share."""
@@ -157,6 +163,9 @@ class Attention(Workload):
         arrays: Arrays = {name: x.get(name) for name in ("segment_ids", "mask", "bias", "dropout_key")}
         arrays |= {"q_lengths": x.get("lengths") if self.q_len == self.kv_len else None, "kv_lengths": x.get("lengths")}
         options = {"causal": self.causal, "dropout_rate": self.dropout, **arrays, **self.keywords(x)}
+        if self.functions:
+            options["mask_fn"] = lambda b, h, p, j: j // 48 % 3 != (p // 48 + 1) % 3
+            options["score_fn"] = lambda s, b, h, p, j: s + x["table"][jnp.clip((p - j) // 4, 0, 7), h]
         return flash_attention(x["q"], x["k"], x["v"], **options, **how)
 
     def cotangent(self, x: Arrays, out: Any) -> Any:
@@ -286,5 +295,17 @@ EXAMPLES = (
         (1, 150, 150, 1, 1, 64, 64),
         causal=True,
         fp8="qkv",
+    ),
+    Example.of(
+        "attention, fp8 by head",
+        Attention,
+        (1, 4096, 4096, 32, 8, 128, 128),
+        (1, 150, 150, 2, 1, 64, 64),
+        causal=True,
+        fp8="qkv",
+        head_scaled="qkv",
+    ),
+    _example(
+        "attention, functions", Attention, (2, 4096, 4096, 16, 4, 128, 128), (2, 70, 70, 2, 1, 32, 32), functions=True
     ),
 )
