@@ -306,6 +306,6 @@ EXAMPLES = (
         head_scaled="qkv",
     ),
     _example(
-        "attention, functions", Attention, (2, 4096, 4096, 16, 4, 128, 128), (2, 70, 70, 2, 1, 32, 32), functions=True
+        "attention, functions", Attention, (2, 4096, 4096, 16, 4, 64, 64), (2, 70, 70, 2, 1, 32, 32), functions=True
     ),
 )
