@@ -58,5 +58,7 @@ def test_packed_tiles_are_paired_by_their_work():
     operands = AttentionOperands(
         x, DenseKV(Cache(x), Cache(x)), Visibility(first_key=np.where(rows < 64, 0, 64), last_key=rows)
     )
-    listed = np.asarray(visits.visit_list(*visits.classify(operands, 16, 16), Tiling(16, 16, False, False, paired=True)))[0]
+    listed = np.asarray(
+        visits.visit_list(*visits.classify(operands, 16, 16), Tiling(16, 16, False, False, paired=True))
+    )[0]
     assert listed[:, 1].tolist() == [1, 2, 3, 4, 1, 2] and listed[:, -1].tolist() == [0, 4, 1, 5, 2, 3]

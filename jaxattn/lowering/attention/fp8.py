@@ -40,7 +40,7 @@ def shared_flavour(operands: AttentionOperands) -> str:
 
 
 def narrow_values(operands: AttentionOperands) -> bool:
-    """Whether v has the `shared_flavour` too, and one scale for each head. Repairs between sequences read it widened."""
+    """Whether v has the `shared_flavour` too, and a scale for each head. Repairs between sequences need it wide."""
     v = operands.kv.v
     whole = v.scales is not None and v.scales.shape[-3] == v.scales.shape[-1] == 1
     return whole and v.rows.dtype.name == shared_flavour(operands) and not operands.isolated

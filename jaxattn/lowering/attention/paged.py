@@ -86,9 +86,9 @@ class _Paged(ServingOp):
         sequences = "sequences" if operands.kv.bounds is None else None
         q, each = Axes((sequences, None, "heads")), Axes((sequences,))
         kv = PagedKV._make([PAGES, PAGES, each, each, each, Axes()])
-        visibility, scores = (described_axes(x, divided=("heads", sequences)) for x in operands[2:4])
-        visibility = map_arrays(lambda *_: each, operands.visibility)._replace(mask_fn=visibility.mask_fn)
-        return AttentionOperands(q, kv, visibility, scores), q
+        mask_fn = described_axes(operands.visibility, divided=("heads", sequences)).mask_fn
+        visibility = map_arrays(lambda *_: each, operands.visibility)._replace(mask_fn=mask_fn)
+        return AttentionOperands(q, kv, visibility, described_axes(operands.scores, divided=("heads", sequences))), q
 
     def unbatched(self, operands: AttentionOperands, options: AttentionOptions) -> Any:
         """Plain JAX, for operands with no batch axes."""

@@ -1,7 +1,7 @@
 """p·v on FP8 matrix units, for values that have one scale for each head.
 
-Those units read both operands along the keys, so a first kernel transposes the values. It also shuffles the keys of each
-16, in the way that the weights' registers are shuffled when a product becomes an FP8 operand.
+Those units read both operands along the keys, so a first kernel transposes the values. It also shuffles the keys of
+each 16, in the way that the weights' registers are shuffled when a product becomes an FP8 operand.
 
 The units keep only about 14 bits of a running sum, which would lose whole blocks of a long sequence. So each block's
 product starts from zero, and is added up outside them.

@@ -1,7 +1,7 @@
 """An online softmax that seldom rescales.
 
-A row's shift need not be its maximum, only close to it: it moves when a score outgrows it by more than the weights' type
-has room for. So a warp may take a block's weights with the shifts that it has, and keep them unless their sum shows
+A row's shift need not be its maximum, only close to it: it moves when a score outgrows it by more than the weights
+have room for. So a warp may take a block's weights with the shifts that it has, and keep them unless their sum shows
 that one should have moved. That needs no maxima, and lets all the arithmetic run between the exponentials, which are
 the slow part. But a wrong guess costs them twice, so a warp whose rows have lately moved looks at the maxima first.
 Both ways give the same bits, so no row's rounding depends on its neighbours.

@@ -1,6 +1,6 @@
 """What the forward kernel does differently over pages: where a tile lies, which keys are missing, and its results."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -12,7 +12,7 @@ from jaxattn.kernels.attention.decode.results import scaled
 from jaxattn.kernels.attention.hopper.feed import uniform
 from jaxattn.kernels.attention.hopper.matrices import as_rows, store
 from jaxattn.kernels.attention.portable.rows import head_start
-from jaxattn.kernels.attention.records import Pairwise, Params
+from jaxattn.kernels.attention.records import Params
 from jaxattn.kernels.attention.scores import Block
 from jaxattn.kernels.attention.softmax import normalise, store_lse
 from jaxattn.kernels.attention.tiles import Tile, Walk, banded, block_start, pairwise_start, reach
@@ -23,7 +23,7 @@ class Pages(NamedTuple):
     caches: Caches
     tiles: gl.tensor
     """`[tiles, 11]`: the fields of a `Run`, its example, and whether it may see a key that lies on no page."""
-    visits: Pairwise
+    visits: Any
     """With `mask_fn`, as in `Schedule`, for the tiles of each example. Otherwise None."""
 
 
