@@ -155,7 +155,7 @@ def exchange(inbox, outbox, barrier):
     barrier.array[0].signal(size=-inbox.array.nbytes)
 
 
-def pair_assembly(others, text, constraints, arguments, *more):
+def pair_assembly(others, text, constraints, arguments, *more, **named):
     """The instructions of `kernels.pairs`."""
     name, x = text.split()[0], np.broadcast_arrays(*(each.handle.data.astype(np.uint32) for each in arguments))
 
@@ -182,7 +182,7 @@ def pair_assembly(others, text, constraints, arguments, *more):
         operation = {"sub": np.subtract, "mul": np.multiply, "fma": lambda a, b, c: a * b + c}[name[:3]]
         word = pair(operation(*(halves(each, dtype) for each in x)), dtype)
     else:
-        return others(text, constraints, arguments, *more)
+        return others(text, constraints, arguments, *more, **named)
     return interpreter.as_tensor(word if any(each.shape for each in arguments) else word[0])
 
 
