@@ -61,7 +61,7 @@ def _normal_on_the_device(seed: int, shape: tuple[int, ...], dtype: Any) -> jax.
 
 
 def size_in_bytes(arrays: Any) -> int:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays))
+    return sum(x.size * jax.dtypes.itemsize_bits(x.dtype) // 8 for x in jax.tree.leaves(arrays))
 
 
 def numbers(results: Any) -> list[jax.Array]:
@@ -88,6 +88,10 @@ def _errors(got: jax.Array, expected: jax.Array) -> jax.Array:
     return jnp.stack([whole, error.max(initial=0) / (size.max(initial=0) + tiny)])
 
 
+def _step(dtype: Any) -> float:
+    return float(jnp.finfo(dtype).eps if jnp.issubdtype(dtype, jnp.floating) else 1 / jnp.iinfo(dtype).max)
+
+
 def checker(operands: Any, results: Any, *, fp8_inside: bool = False) -> Callable[[Any, Any], str | None]:
     """Compiles a function of `(got, expected)` that says how they differ, if by more than rounding.
 
@@ -96,8 +100,7 @@ def checker(operands: Any, results: Any, *, fp8_inside: bool = False) -> Callabl
     """
     sixteen = [x.dtype for x in jax.tree.leaves(operands) if x.dtype in (jnp.float16, jnp.bfloat16)]
     steps = [
-        min(max(float(jnp.finfo(dtype).eps) for dtype in (x.dtype, jnp.float16, *sixteen)), 2**-4)
-        for x in jax.tree.leaves(results)
+        min(max(_step(dtype) for dtype in (x.dtype, jnp.float16, *sixteen)), 2**-4) for x in jax.tree.leaves(results)
     ]
     steps = [max(step, _FP8_ROUNDING * fp8_inside) for step in steps]
     errors = jax.jit(lambda *pair: jax.tree.leaves(jax.tree.map(_errors, *pair))).lower(results, results).compile()

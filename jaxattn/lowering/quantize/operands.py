@@ -81,6 +81,12 @@ class Quantized:
         """Of `values`."""
         return self.values.dtype
 
+    @property
+    def mT(self) -> Self:
+        """With the last two axes swapped."""
+        *outer, rows, columns = (1, *self.block) if len(self.block) == 1 else self.block
+        return self.tree_unflatten((*outer, columns, rows), [x.mT for x in jax.tree.leaves(self)])
+
     def dequantize(self, dtype: Any = jnp.float32) -> jax.Array:
         """`(values - zero_points) * scales`, worked out in fp32."""
         if not jnp.issubdtype(dtype, jnp.floating) or jnp.dtype(dtype).itemsize == 1:

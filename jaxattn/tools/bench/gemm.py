@@ -18,7 +18,7 @@ from jaxattn.tools.bench import listed, report, sustained
 from jaxattn.tools.bench.listed import Listed
 from jaxattn.tools.bench.sustained import Loop
 from jaxattn.tools.explain import explain
-from jaxattn.tools.workloads.gemm import Gemm
+from jaxattn.tools.workloads.gemm import WEIGHTS, Gemm
 from jaxattn.tools.workloads.workload import Arrays
 
 WORKLOADS = (Gemm,)
@@ -37,6 +37,10 @@ TABLES = {
     "kernels": Table("bf16, our kernels alone", 0.97, 0.80),
     "swiglu": Table("With bias and swiglu, M ≥ 128", 1.05, 0.97),
     "fp8": Table("Block-scaled FP8 against bf16, N·K ≥ 16M", 1.5, 1.2),
+    **{
+        name: Table(f"{name} weights against bf16, M ≤ 16, N·K ≥ 14M", *((2.6, 2.0) if "4" in name else (1.7, 1.5)))
+        for name in ("int8", "int4", "uint4", "mxfp4")
+    },
 }
 
 
@@ -47,6 +51,8 @@ def cases_of(table: str, model: str, m: int, n: int, k: int) -> list[Listed]:
         return [Listed(table, model, replace(call, bias=True, activation="swiglu"))] if m >= 128 else []
     if table == "fp8":
         return [Listed(table, model, replace(call, scaling="block", transpose_b=True))] if n * k >= 16_000_000 else []
+    if table in WEIGHTS:
+        return [Listed(table, model, replace(call, weights=table))] if m <= 16 and n * k >= 14_000_000 else []
     return [Listed(table, model, call)]
 
 
@@ -72,18 +78,18 @@ def _peer(call: Gemm) -> tuple[Loop, Callable[[], Arrays], Any]:
 
 def prepare(case: Listed) -> Match:
     call: Gemm = case.call
-    peer, draw, check = _peer(replace(call, scaling=None, transpose_b=False))
+    peer, draw, check = _peer(replace(call, scaling=None, weights=None, transpose_b=False))
     like, ours = (
         call.like(),
         functools.partial(call.forward, implementation="triton" if case.set == "kernels" else None),
     )
-    if call.scaling:  # In two programs, or XLA could drop the rounding between them.
-        to_fp8 = jax.jit(call.prepare).lower(call.drawn_like()).compile()
+    if call.quantised:  # In two programs, or XLA could drop the rounding between them.
+        quantised = jax.jit(call.prepare).lower(call.drawn_like()).compile()
         to_bf16 = jax.jit(call.dequantised).lower(like).compile()
 
     def operands() -> tuple[Arrays, Arrays]:
-        x = to_fp8(draw()) if call.scaling else draw()
-        return x, to_bf16(x) if call.scaling else x
+        x = quantised(draw()) if call.quantised else draw()
+        return x, to_bf16(x) if call.quantised else x
 
     config = explain(ours, like)[0].config
     backend = type(config).__name__ if config else "xla"
@@ -148,6 +154,6 @@ def command(
         raise typer.BadParameter("no case is left by these options", param_hint="--only, --table and --m")
     matches = _compiled(cases)
     rows = report.collect(cases, lambda _: run(next(matches)), csv)
-    typer.echo("Each figure is jitted jnp's sustained time over ours. H is HopperGemm, P is PortableGemm and x is XLA.")
+    typer.echo("Each figure is jitted jnp's sustained time over ours. H is an sm90 kernel, P is portable and x is XLA.")
     tables = dict.fromkeys(case.set for case in cases)
     report.show("Summary", [_show(name, [row for row in rows if row["table"] == name]) for name in tables])
