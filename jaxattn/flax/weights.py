@@ -46,8 +46,8 @@ def quantize_weights(
         raise ValueError(f"model has no layer of jaxattn.flax with weights to quantise, got a {type(model).__name__}")
     scheme = _Scheme((*sizes, 1)[:2], dtype, scale_dtype)
     # All is checked before anything changes, so that an error leaves the model whole.
-    for layer, name, *ranks in kernels:
-        jax.eval_shape(functools.partial(scheme.convert, *ranks), _plain_kernel(layer, name))
+    for layer, name, in_rank, out_rank in kernels:
+        jax.eval_shape(functools.partial(scheme.convert, in_rank, out_rank), _plain_kernel(layer, name))
     for variable, ranks in {id(x := getattr(layer, name)): (x, ranks) for layer, name, *ranks in kernels}.values():
         kernel = variable.get_value()
         variable.set_raw_value(jax.jit(scheme.convert, static_argnums=(0, 1))(*ranks, kernel))

@@ -113,7 +113,7 @@ class Gemm(Workload):
     def forward(self, x: Arrays, **how: Any) -> Any:
         def product(x: Arrays) -> jax.Array:
             options = {"transpose_b": self.transpose_b, "activation": self.activation, "out_dtype": self.out_dtype}
-            arrays = {name: x.get(name) for name in ("bias", "residual", "norm_weight")}
+            arrays: Arrays = {name: x.get(name) for name in ("bias", "residual", "norm_weight")}
             return gemm(x["a"], x["b"], **arrays, **options, **how)
 
         return jax.vmap(product)(x) if self.batch > 1 else product(x)

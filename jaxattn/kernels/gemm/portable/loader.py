@@ -1,6 +1,6 @@
 """Reads one tile's blocks of an operand: plain or quantised, with K as either axis."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -32,7 +32,8 @@ class Cursor(NamedTuple):
     """The matrix has so many lines."""
     k: tl.tensor
     example: tl.tensor
-    scales: Scales | None
+    scales: Any
+    """The matrix's."""
 
 
 @triton.jit
