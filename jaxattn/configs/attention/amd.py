@@ -32,7 +32,7 @@ _HALVED = (Loop(32, 32, 4, 1),)
 
 # For 16-bit inputs, by the largest head dim served.
 _CDNA3 = {
-    64: Tilings((Loop(256, 64, 8, 2), Loop(128, 64, 4, 2), Loop(64, 64, 4, 1)), (), _TWO_WAVES),
+    64: Tilings((Loop(128, 64, 4, 2), Loop(64, 64, 4, 1)), (), _TWO_WAVES),
     128: Tilings((Loop(128, 32, 4, 2), Loop(64, 64, 4, 1)), (), _TWO_WAVES),
     256: _WIDE,
 }

@@ -65,6 +65,9 @@ def _per_pair(x: Pairwise, tile: Tile, block: Block) -> tl.tensor:
 def _tanh(x: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     if spec.fast_tanh:
         y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    elif spec.folded:  # The results have 16 bits. A true division would take AMD's chips ten instructions.
+        root, x2 = tl.rsqrt(tl.exp2(x * (2 * LOG2E)) + 1), x * x
+        y = tl.where(x2 < 0.005, x - x * (x2 * (1 / 3)), 1 - 2 * root * root)
     else:
         # The quotient cancels near zero, where the Taylor series is exact to fp32.
         x2 = x * x
