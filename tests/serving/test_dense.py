@@ -165,6 +165,15 @@ def test_values_with_a_scale_for_each_head_are_multiplied_in_fp8(problem, block)
     np.testing.assert_allclose(lse, exact["lse"], atol=0.01)
 
 
+def test_a_sink_does_not_round_the_other_blocks_fp8_weights_away():
+    q, k, v = (np.ones((1, size, 1, 32)) for size in (128, 512, 512))
+    k[:, 1:], v[:, :128] = 0, 0
+    inputs = [quantised(x, HEADS)[0] for x in (q, k, v)]
+    with sm90_kernels():
+        out = jax.jit(lambda *x: jaxattn.flash_attention(*x, scale=0.5, config=HopperAttention()))(*inputs)
+    np.testing.assert_allclose(np.float64(out), 384 / (np.exp(16) + 511), rtol=2**-7)
+
+
 def test_it_takes_what_qk_norm_rope_quant_returns():
     def layer(q, k, v, table):
         dtype = jaxattn.fp8_dtype()

@@ -16,7 +16,7 @@ from jaxattn.lowering.runtime import target
 from jaxattn.tools import samples
 from jaxattn.tools.bench import attention_startup, attention_variants, listed, report, sustained
 from jaxattn.tools.bench.listed import Listed
-from jaxattn.tools.bench.timing import measure, on_cuda, untuned
+from jaxattn.tools.bench.timing import on_cuda, untuned
 from jaxattn.tools.errors import errors_as_messages
 from jaxattn.tools.workloads.attention import Attention
 from jaxattn.tools.workloads.attention_varlen import Varlen
@@ -145,7 +145,6 @@ def _measure(case: Listed, programs: Programs) -> report.Row:
         "set": case.set,
         "name": case.name,
         "ms": ms["ours"],
-        "kernels_ms": measure(once["ours"], [x]).time if on_cuda() else None,
         "TFLOP/s": None if "built_in" in ms else call.flops() / ms["ours"] / 1e9,
         "peer": _cudnn(case).name if "cudnn" in ms else call.peer().name if "built_in" in ms else None,
         "cudnn_ms": ms.get("cudnn"),

@@ -270,6 +270,7 @@ def document_span(options: Row, name: str, q_len: int, kv_len: int) -> Span | No
 _example = functools.partial(Example.of, causal=True, grad=True)
 _MANY: dict[str, Any] = {"softcap": 20.0, "sinks": True, "bias": True, "own_cotangent": True}
 _SWITCHES: dict[str, Any] = {"chiplets": 8, "paired": True, "reverse": True}
+_FP8_TYPICAL, _FP8_SMALL = (1, 4096, 4096, 32, 8, 128, 128), (1, 150, 150, 1, 1, 64, 64)
 
 EXAMPLES = (
     Example(
@@ -288,22 +289,9 @@ EXAMPLES = (
         (1, 150, 150, 2, 1, 32, 32),
         (PortableAttention(**_SWITCHES), PortableAttentionGrad(**_SWITCHES)),
     ),
+    Example.of("attention, fp8", Attention, _FP8_TYPICAL, _FP8_SMALL, causal=True, fp8="qkv"),
     Example.of(
-        "attention, fp8",
-        Attention,
-        (1, 4096, 4096, 32, 8, 128, 128),
-        (1, 150, 150, 1, 1, 64, 64),
-        causal=True,
-        fp8="qkv",
-    ),
-    Example.of(
-        "attention, fp8 by head",
-        Attention,
-        (1, 4096, 4096, 32, 8, 128, 128),
-        (1, 150, 150, 2, 1, 64, 64),
-        causal=True,
-        fp8="qkv",
-        head_scaled="qkv",
+        "attention, fp8 by head", Attention, _FP8_TYPICAL, _FP8_SMALL, causal=True, fp8="qkv", head_scaled="qkv"
     ),
     _example(
         "attention, functions", Attention, (2, 4096, 4096, 16, 4, 64, 64), (2, 70, 70, 2, 1, 32, 32), functions=True

@@ -68,8 +68,8 @@ class Progress(NamedTuple):
     peak: gl.tensor
     sums: gl.tensor
     wary: gl.tensor
-    owed: Sequence
-    """With FP8 values, the decay that `acc` lacks too. Otherwise empty."""
+    narrow: Sequence
+    """With FP8 values, the decay that `acc` lacks too, and the rows' maxima. Otherwise empty."""
 
 
 @gluon.jit
@@ -102,13 +102,13 @@ def _masked_and_scaled(
 
 @gluon.jit
 def _start_values(so_far: Progress, values: gl.tuple) -> tuple:
-    return fp8.start_block(so_far.p, values) if len(so_far.owed) > 0 else start_outer(so_far.acc, so_far.p, values)
+    return fp8.start_block(so_far.p, values) if len(so_far.narrow) > 0 else start_outer(so_far.acc, so_far.p, values)
 
 
 @gluon.jit
 def _finish_values(started: gl.tuple, so_far: Progress) -> list:
-    if len(so_far.owed) > 0:
-        return fp8.add_block(so_far.acc, so_far.owed[0], started)
+    if len(so_far.narrow) > 0:
+        return fp8.add_block(so_far.acc, so_far.narrow[0], started)
     else:
         return finish_outer(started, so_far.p, 0)
 
@@ -119,7 +119,7 @@ def _round(
     tiling: gl.constexpr, overlap: gl.constexpr, FIRST: gl.constexpr,
 ) -> tuple:  # fmt: skip
     """Takes in block `n`. For a tile's `FIRST`, also returns the finished accumulator of the tile before."""
-    NARROW: gl.constexpr = len(so_far.owed) > 0
+    NARROW: gl.constexpr = len(so_far.narrow) > 0
     LAZY: gl.constexpr = overlap.lazy_softmax and not FIRST and not NARROW
     # Whether the queries' FP8 scales go into the gain, where they cost nothing.
     LATE: gl.constexpr = (LAZY or NARROW) and spec.folded and len(work.q_scales) > 0 and params.scores.softcap is None
@@ -144,7 +144,7 @@ def _round(
         qk *= work.q_scales[0][:, None]
     s, _slope = scores(qk, bias, params, tile, block, spec)
     release(queues.k_ring, n)
-    gain, wary = tile.gain, so_far.wary
+    gain, wary, narrow = tile.gain, so_far.wary, ()
     if LATE:
         s, gain = _masked_and_scaled(s, step < walk.edges, work, params, block, tiling)
     elif step < walk.edges:
@@ -154,8 +154,9 @@ def _round(
         p, sums, peak, moved, wary = lazy_advance(s, gain, old, wary, queues.v, params, tile, block, spec)
     else:
         if NARROW:
-            weights, sums, peak = fp8.lifted_advance(s, gain, old, spec)
+            weights, sums, peak, top = fp8.lifted_advance(s, gain, old if FIRST else so_far.narrow[1], spec)
             decay = decay_of(old, peak, spec)
+            narrow = (decay, top)
         else:
             weights, peak, decay = advance(s, old, tile, spec)
             sums = thread_sums(weights)
@@ -166,11 +167,10 @@ def _round(
     acc = _finish_values(pv, so_far)
     if begun:
         release(queues.v_ring, n - 1)
-    owed = [decay for _ in so_far.owed]
     if not LAZY:
         p = fp8.packed(weights, queues.v) if NARROW else as_operand(weights, queues.v)
     if FIRST:
-        result = Progress([gl.zeros_like(part) for part in acc], p, peak, sums, wary, owed), acc
+        result = Progress([gl.zeros_like(part) for part in acc], p, peak, sums, wary, narrow), acc
     else:
         earlier = so_far.sums
         if moved:
@@ -179,7 +179,7 @@ def _round(
             earlier *= as_rows(decay, earlier)[:, None]
             if not NARROW:
                 acc = [part * as_rows(decay, part)[:, None] for part in acc]
-        result = Progress(acc, p, peak, earlier + sums, wary, owed)
+        result = Progress(acc, p, peak, earlier + sums, wary, narrow)
     return result
 
 
@@ -193,7 +193,7 @@ def _write(
     total = gl.convert_layout(gl.sum(so_far.sums, 1), rows.type.layout)
     if params.pages is None:
         factor = conclude(so_far.peak, total, rows, lse, params, tile, work.walk.slot, spec)
-        if len(so_far.owed) > 0:
+        if len(so_far.narrow) > 0:
             factor *= gl.load(params.scales.v + tile.example * spec.q_heads + tile.head) * 2.0**-fp8.LIFT
         acc = [part * as_rows(factor, part)[:, None] for part in acc]
         acc = [within_length(part, as_rows(rows, part), tile.own_length, params) for part in acc]
@@ -213,11 +213,11 @@ def attend(
     nothing = gl.zeros([tiling.own, tiling.step], gl.float32, product_layout(tiling.step))
     peak = gl.zeros([tiling.own], gl.float32, gl.SliceLayout(1, nothing.type.layout))
     if queues.v[0].dtype.is_fp8():
-        acc, p, owed = fp8.blank_sums(queues.v), fp8.packed(nothing, queues.v), [peak]
+        acc, p, narrow = fp8.blank_sums(queues.v), fp8.packed(nothing, queues.v), (peak, peak)
     else:
         # Known zeros would be carried round the loop as single halves, and repacking those serialises the MMAs.
-        acc, p, owed = zeros(queues.v), pinned(as_operand(nothing, queues.v)), []
-    so_far = Progress(acc, p, peak, thread_sums(nothing), gl.to_tensor(0), owed)
+        acc, p, narrow = zeros(queues.v), pinned(as_operand(nothing, queues.v)), ()
+    so_far = Progress(acc, p, peak, thread_sums(nothing), gl.to_tensor(0), narrow)
     if overlap.take_turns:
         gl.inline_asm(FIRST_TURN)
 

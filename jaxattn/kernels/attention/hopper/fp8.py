@@ -13,17 +13,20 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma
 
-from jaxattn.kernels.attention.hopper.lazy_softmax import exponents, raised, thread_sums
+from jaxattn.kernels.attention.hopper.lazy_softmax import exponents, maxima, thread_sums
 from jaxattn.kernels.attention.hopper.matrices import as_rows, finish
 from jaxattn.kernels.attention.portable.rows import tensor_start
 from jaxattn.kernels.attention.records import Tensor
+from jaxattn.kernels.attention.softmax import LN2
 from jaxattn.kernels.batch import of_example
 from jaxattn.kernels.hopper import product_layout
 
 KEYS = tl.constexpr(128)
 """Of a block."""
 LIFT = gl.constexpr(8)
-"""A row's largest weight is 2 to this power, near the top of e4m3's range."""
+"""A row's largest weight in a block is 2 to this power, near the top of e4m3's range."""
+_DEPTH = gl.constexpr(32)
+"""The most powers of 2 by which a block's shift lies below its row's maximum. The sums grow by as much."""
 _PACK = gl.constexpr(
     "{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, $5, $4; cvt.rn.satfinite.e4m3x2.f32 b, $7, $6; "
     "mov.b32 $0, {a, b}; }"
@@ -55,11 +58,16 @@ def copy_transposed(
 
 
 @gluon.jit
-def lifted_advance(s: gl.tensor, gain: gl.tensor, peak: gl.tensor, spec: gl.constexpr) -> tuple:
-    """The weights times 2^`LIFT`, the `thread_sums` of the weights themselves, and the new peaks."""
-    peak = raised(s, gain, peak, 0, spec)
-    weights = gl.exp2(exponents(s, gain, peak, spec, LIFT))
-    return weights, thread_sums(weights) * 2.0**-LIFT, peak
+def lifted_advance(s: gl.tensor, gain: gl.tensor, top: gl.tensor, spec: gl.constexpr) -> tuple:
+    """The weights times 2^`LIFT`, the `thread_sums` of the weights themselves, their shift, and the rows' new maxima.
+
+    The shift is the block's own maximum, so that one large score, such as a sink's, does not round all others to 0.
+    """
+    own = maxima(s, gain, spec)
+    top = gl.maximum(top, own)
+    shift = gl.maximum(own, top - (_DEPTH if spec.folded else _DEPTH * LN2))
+    weights = gl.exp2(exponents(s, gain, shift, spec, LIFT))
+    return weights, thread_sums(weights) * 2.0**-LIFT, shift, top
 
 
 @gluon.jit

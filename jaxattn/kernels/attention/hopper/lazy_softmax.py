@@ -77,9 +77,14 @@ def _weigh(powers: gl.tensor, values: gl.tuple, params: Params, tile: Tile, bloc
 
 
 @gluon.jit
-def raised(s: gl.tensor, gain: gl.tensor, peak: gl.tensor, HEADROOM: gl.constexpr, spec: gl.constexpr) -> gl.tensor:
+def maxima(s: gl.tensor, gain: gl.tensor, spec: gl.constexpr) -> gl.tensor:
+    return gl.max(s, 1) * gain if spec.folded else gl.max(s, 1)
+
+
+@gluon.jit
+def _raised(s: gl.tensor, gain: gl.tensor, peak: gl.tensor, HEADROOM: gl.constexpr, spec: gl.constexpr) -> gl.tensor:
     """The peaks, of which those that a score has outgrown are now that score."""
-    top = gl.max(s, 1) * gain if spec.folded else gl.max(s, 1)
+    top = maxima(s, gain, spec)
     return gl.where(top - peak > (HEADROOM if spec.folded else HEADROOM / LOG2E), top, peak)
 
 
@@ -92,10 +97,10 @@ def lazy_advance(
     HEADROOM: gl.constexpr = _headroom(values[0].dtype)
     top, moved = peak, False
     if wary > 0:
-        top = raised(s, gain, peak, HEADROOM, spec)
+        top = _raised(s, gain, peak, HEADROOM, spec)
         moved = any_positive(top - peak, top - peak)
     p, sums = _weigh(exponents(s, gain, top, spec), values, params, tile, block, spec)
     if any_positive(sums - 0.9 * 2**HEADROOM, gl.where(top == float("-inf"), 1.0, 0.0)):
-        top, moved = raised(s, gain, top, HEADROOM, spec), True
+        top, moved = _raised(s, gain, top, HEADROOM, spec), True
         p, sums = _weigh(exponents(s, gain, top, spec), values, params, tile, block, spec)
     return Weighed(p, sums, top, moved, gl.where(moved, PATIENCE, wary - 1))
