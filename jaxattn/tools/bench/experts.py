@@ -79,14 +79,14 @@ def _six_products(rows: jax.Array, hidden: jax.Array, up: jax.Array, down: jax.A
 
 def measure_training(name: str, call: Moe) -> report.Row:
     loop, [x] = even = _checked(name, call)
-    crowded = x | {"experts": jnp.asarray(replace(call, crowding=0.5).routing(), jnp.int32)}
+    routings = (jnp.asarray(replace(call, crowding=share).routing(), jnp.int32) for share in (0.5, 1))
+    crowded = [(loop, [x | {"experts": experts}]) for experts in routings]
     each = call.tokens * call.top // call.experts
     rows = (samples.normal(width, (call.experts, each, width), call.dtype) for width in (call.d, call.f))
-    time, crowded_time, peer_time = sustained.race(
-        [even, (loop, [crowded]), _program(_six_products, *rows, x["up"], x["down"])]
-    )
+    peer = _program(_six_products, *rows, x["up"], x["down"])
+    time, half_time, all_time, peer_time = sustained.race([even, *crowded, peer])
     figures = {"ms": time / 1e3, "TFLOP/s": call.flops() / time / 1e6, "vs_six_products": peer_time / time}
-    return {"layer": name, **figures, "crowded_vs_even": time / crowded_time}
+    return {"layer": name, **figures, "half_to_one_vs_even": time / half_time, "all_to_one_vs_even": time / all_time}
 
 
 def measure_decode(name: str, call: Moe, copy: float) -> report.Row:
