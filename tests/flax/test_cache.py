@@ -42,6 +42,7 @@ def test_a_finished_sequences_pages_go_to_another():
     assert np.isnan(extend(layer, X[:, 2:8], np.array([0, 6]))[1]).all()
 
 
+@pytest.mark.gpu
 def test_a_pool_takes_back_the_pages_behind_a_window():
     options = {"window": (4, 0), "precision": "highest"}
     layer = make(page_size=2, cache_pages=8, **options)

@@ -126,20 +126,8 @@ def test_fine_tuning_learns_and_saves(one_layer, tmp_path):
 
 @pytest.mark.xdist_group("one layer")
 def test_the_command_samples_from_a_local_folder_with_int8_weights_and_an_fp8_cache(one_layer):
-    options = (
-        "Once",
-        "--model",
-        one_layer,
-        "--fp8",
-        "--weights",
-        "int8",
-        "--no-chat",
-        "--tokens",
-        4,
-        "--temperature",
-        50,
-    )
-    first, again, other = (run(generate, *options, "--seed", seed) for seed in (0, 0, 1))
+    options = "Once", "--model", one_layer, "--fp8", "--weights", "int8", "--no-chat", "--tokens", 4
+    first, again, other = (run(generate, *options, "--temperature", 50, "--seed", seed) for seed in (0, 0, 1))
     assert first[0] == 0 and first == again != other
 
 
@@ -191,6 +179,7 @@ def test_throughput_compares_and_times_every_row():
     assert code == 0 and len(rows) == 4, output
 
 
+@pytest.mark.gpu
 def test_serving_compares_and_times_a_row():
     code, output = run(serving, "--tiny", "--only", "prefill, bf16")
     assert code == 0 and re.search(r"1B prefill, bf16 +│ \d", output), output
