@@ -25,7 +25,7 @@ def merged(**projections: Any) -> Projection:
         parts = [getattr(module, name)[...] for module in projections.values()]
         grouped = [x.reshape(*x.shape[:-2], heads, x.shape[-2] // heads, dim) for x in parts]
         setattr(qkv, name, getattr(query, name).replace(jnp.concatenate(grouped, -2)))
-    qkv.out_features, qkv.mergeable = qkv.kernel.shape[1:], False
+    qkv.out_features, qkv.mergeable = qkv.kernel.shape[-3:], False
     return qkv
 
 

@@ -3,11 +3,13 @@
 `make lowering` installs toolkits that are too old to read Triton's PTX.
 """
 
+import collections
 import functools
 import os
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import jax
@@ -17,6 +19,7 @@ from jax._src.lib import cuda_path
 from jax.experimental import topologies
 
 import jaxattn
+from jaxattn.tools.workloads.rope_append import RopeAppend
 
 ROOT = Path(__file__).parents[2]
 
@@ -25,8 +28,11 @@ H100 = """
 platform_name: "CUDA"
 device_description_str: "NVIDIA H100 80GB HBM3"
 dnn_version_info { major: 9 minor: 12 }
+runtime_version { major: 13 }
 gpu_device_info {
   cuda_compute_capability { major: 9 minor: 0 }
+  driver_version: "13.0.0"
+  runtime_version: "13.0.0"
   core_count: 132
   fpus_per_core: 128
   clock_rate_ghz: 1.98
@@ -74,6 +80,25 @@ def compile_writes():
     print(jax.jit(writes, donate_argnums=0).lower(*like).compile().as_text())
 
 
+def compile_decoding():
+    """Prints what XLA launches for a loop that turns, caches and attends to a token in each of three layers."""
+    call = RopeAppend(2, 1, 4, 2, 64, 4, 8)
+
+    def layer(x):
+        q, (keys, _), (values, _), lengths = call.forward(x)
+        out = jaxattn.paged_attention(q, keys, values, x["table"], lengths)
+        return x | {"keys": keys, "values": values, "lengths": lengths}, out
+
+    def decode(layers):
+        return jax.lax.fori_loop(0, 9, lambda _, y: [layer(x) for x, _ in y], layers)
+
+    like = [(call.like(), jax.eval_shape(layer, call.like())[1])] * 3
+    like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_an_h100()), like)
+    with tempfile.TemporaryDirectory() as folder:
+        jax.jit(decode, donate_argnums=0).lower(like).compile({"xla_dump_to": folder})
+        print(next(Path(folder).glob("*thunk_sequence_after_thunk_passes.txt")).read_text())
+
+
 @functools.cache
 def on_an_h100():
     [device] = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices
@@ -104,6 +129,13 @@ def test_an_update_in_place_stays_out_of_xlas_slice_fusions():
     in_place = [text for text in program.split("\n\n") if "output_to_operand_aliasing" in text]
     assert in_place and not any(text.lstrip().startswith("%dynamic-slice-fusion") for text in in_place)
     assert not re.search(r"\[4096,16,2,64\]\S* copy", program)
+
+
+@pytest.mark.lowering("cuda")
+def test_a_decoding_step_is_one_cuda_graph_with_nothing_between_our_kernels():
+    body = output_of(compile_decoding).stdout.partition("body:")[2]
+    thunks = collections.Counter(re.findall(r"^ {4,}\d+: (k\w+)", body, re.MULTILINE))
+    assert thunks == {"kCommandBuffer": 1, "kCustomCall": 6, "kCustomKernel": 1}, body  # The last counts the steps.
 
 
 @pytest.mark.lowering("cuda")
