@@ -4,8 +4,10 @@ A thread block takes a tile `[tokens, heads, slots]` of one sequence's keys, the
 for each query head that a KV head has. All share their angles. `HEAD` and `TILING` are as in the RoPE kernels.
 """
 
+import math
 from typing import Any, NamedTuple
 
+import numpy as np
 import triton
 import triton.language as tl
 
@@ -16,6 +18,8 @@ UNREACHABLE = tl.constexpr(2**30)
 """A length past every table."""
 SCANNED = tl.constexpr(256)
 """The entries of the table that are checked at once."""
+TURN = tl.constexpr(float(np.float32(math.tau)))
+TURN_REST = tl.constexpr(math.tau - TURN.value)
 
 
 class Tokens(NamedTuple):
@@ -61,6 +65,8 @@ class Shape(NamedTuple):
     group: int
     """The query heads that go with a KV head, rounded up."""
     page_size: int
+    fast_sines: bool
+    """Whether to use NVIDIA's instructions, whose error of 2**-21 is far below the rounding of 16 bits."""
 
 
 @triton.jit
@@ -124,8 +130,8 @@ def rope_append(
     angles = None
     if frequencies is not None:
         position = place if x.positions is None else tl.load(x.positions + row, token < x.length, 0)
-        angle = position.to(tl.float32) * frequencies
-        angles = tl.cos(angle), tl.where(rope.leads(channel, HEAD), -tl.sin(angle), tl.sin(angle)), turns
+        cos, sin = _cos_and_sin(position.to(tl.float32) * frequencies, SHAPE)
+        angles = cos, tl.where(rope.leads(channel, HEAD), -sin, sin), turns
     _store(value_pages, v.to(tl.float32), target, stored, tile, HEAD, TILING)
     _store(keys, _turned(k, k_weight, rotary, angles, HEAD), target, stored, tile, HEAD, TILING)
     for member in range(0, SHAPE.group, TILING.steps):
@@ -180,6 +186,19 @@ def _lacks_a_page(
         pages = tl.load(entries + numbers, numbers < stop, 0)
         missing += tl.sum(((pages < 0) | (pages >= table.pages)).to(tl.int32))
     return missing > 0
+
+
+@triton.jit
+def _cos_and_sin(angle: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
+    """The library's take more code than the rest of the kernel, and in decoding all of it is fetched from memory."""
+    if SHAPE.fast_sines:
+        whole = -tl.floor(tl.fma(angle, 1 / TURN, 0.5))
+        angle = tl.fma(whole, TURN_REST, tl.fma(whole, TURN, angle))
+        cos = tl.inline_asm_elementwise("cos.approx.f32 $0, $1;", "=f,f", [angle], tl.float32, True, 1)
+        sin = tl.inline_asm_elementwise("sin.approx.f32 $0, $1;", "=f,f", [angle], tl.float32, True, 1)
+    else:
+        cos, sin = tl.cos(angle), tl.sin(angle)
+    return cos, sin
 
 
 @triton.jit

@@ -46,6 +46,7 @@ CASES = [
         (2, 0, 17), 19, kv_heads=5, dim=24, turned=12, merged=False, norm=True, fp8=True, counts=(19, 0, 6), lost=(2,)
     ),
     on_gpu((19_999, 0, 8192, 19_000), 1, dim=128, holes=((3, 290),), lost=(3,), **LLAMA),
+    on_gpu((1_000_000,), 2, kv_heads=1, page=1024, room=2**20, dtype=jnp.float16),
     on_gpu((5, 8000), 300, dim=64, counts=(300, 77), **LLAMA),
     on_gpu((5, 8000), 3, dim=128, norm=True, fp8=True, interleaved=True, **LLAMA),
     on_gpu((3, 1), 9, group=32, kv_heads=1, dim=80, turned=32, merged=False, dtype=jnp.float16),

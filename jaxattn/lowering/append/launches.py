@@ -48,7 +48,7 @@ def append(
         grown=None if in_place else jax.tree.map(lambda x: Output(x.shape, x.dtype), extent),
         HEAD=problem.layout,
         TILING=tiling,
-        SHAPE=Shape(problem.q_heads, problem.group, page_size),
+        SHAPE=Shape(problem.q_heads, problem.group, page_size, arch.platform == "cuda" and problem.itemsize == 2),
     )
     fresh = 0 if in_place else len(jax.tree.leaves(extent))
     return [q, *written[fresh:], *written[:fresh]]

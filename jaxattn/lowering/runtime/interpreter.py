@@ -120,8 +120,8 @@ def decode(handle: Any) -> np.ndarray:
 
 def _inline_assembly(text: str, _constraints: str, arguments: Sequence[tl.tensor], *_: Any, **__: Any) -> Any:
     [x] = (decode(argument.handle) for argument in arguments)
-    if "tanh.approx.f32" in text:
-        return as_tensor(np.tanh(x))
+    if text.startswith(("tanh.approx.f32", "sin.approx.f32", "cos.approx.f32")):
+        return as_tensor(getattr(np, text.partition(".")[0])(x))
     if "cvt.rn.f16x2.e4m3x2" in text:
         halves = (np.uint8(x >> shift).view(ml_dtypes.float8_e4m3fn) for shift in (0, 8))
         return tuple(as_tensor(half.astype(np.float16)) for half in halves)
