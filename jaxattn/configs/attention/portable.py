@@ -127,7 +127,8 @@ def shared_memory(loop: Loop, problem: AttentionProblem, arch: Architecture, bac
     qk, value = (_padded(width) * problem.itemsize for width in (problem.head_dim, problem.value_dim))
     resident = loop.own * (qk + value * backward)
     pairs = loop.own * loop.step
-    stage = loop.step * (qk + value + 16) + pairs * (problem.bias_itemsize + problem.mask)
+    per_row = 16 if backward or problem.irregular or problem.dropout or problem.key_group else 0
+    stage = loop.step * (qk + value + per_row) + pairs * (problem.bias_itemsize + problem.mask)
     # Asynchronous MMAs read from shared memory, so the stage in use takes a buffer too. So it does where
     # AMD's chips copy straight into LDS.
     asynchronous = arch.name in ("sm90", "sm100")
@@ -153,7 +154,8 @@ class _Preferred(NamedTuple):
 # For 16-bit inputs, by the largest head dim served. Only sm90's have been timed.
 _SM90 = {
     64: _Preferred(Loop(64, 64, 4, 3), Loop(64, 64, 4, 3), Loop(64, 64, 4, 3)),
-    128: _Preferred(Loop(64, 64, 4, 3), Loop(128, 64, 8, 3), Loop(64, 64, 4, 2)),
+    128: _Preferred(Loop(64, 64, 4, 3), Loop(128, 64, 8, 3), Loop(128, 64, 8, 3)),
+    160: _Preferred(Loop(128, 64, 8, 3), Loop(128, 64, 8, 3), Loop(64, 32, 4, 3)),
     256: _Preferred(Loop(128, 64, 8, 2), Loop(128, 32, 8, 3), Loop(128, 32, 8, 2), separate_dv=True),
 }
 _SM80 = {
@@ -181,7 +183,9 @@ def _crowded(problem: AttentionProblem, arch: Architecture) -> bool:
 
 def _preferred(problem: AttentionProblem, arch: Architecture) -> tuple[_Preferred, str]:
     table = _TABLES.get(arch.name, _OTHER_NVIDIA)
-    width = min(width for width in table if width >= problem.widest)
+    # Latent attention's 192 and 128 take the registers of 160 and 160.
+    size = 160 if (problem.head_dim, problem.value_dim) == (192, 128) else problem.widest
+    width = min(width for width in table if width >= size)
     kind = f"{arch.name} tiling" if arch.name in _TABLES else "safe tiling"
     return table[width], f"{kind} for head dims to {width}"
 
