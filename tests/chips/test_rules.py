@@ -24,7 +24,7 @@ def test_tiles_shrink_and_then_keys_split_as_work_runs_short(arch):
 
 def test_the_same_shape_fills_a_smaller_card():
     assert [forward(1, 8, 2048, units=units).splits for units in (304, 80)] == [2, 1]
-    assert [forward(1, 32, 2048, 64, units=units).block_q for units in (304, 80)] == [128, 256]
+    assert [forward(1, 16, 2048, 64, units=units).block_q for units in (304, 80)] == [64, 128]
 
 
 @pytest.mark.parametrize(("units", "chiplets"), [(304, 8), (228, 6), (80, 4), (38, 1)])

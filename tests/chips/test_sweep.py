@@ -30,7 +30,7 @@ from tests.serving.cases import Batch
 
 INSTINCT = ("gfx942", "gfx950", "gfx1250")
 AMD = (*INSTINCT, "gfx90a", "gfx1100", "gfx1201")
-OPERAND_LOADERS = (read, gemm_loader.load_stored, ragged._rows, cache._load_piece)
+OPERAND_LOADERS = (read, gemm_loader.load_stored, ragged._rows, cache.load_piece)
 """As against what loads scales, row statistics, masks and lists of blocks."""
 
 
@@ -63,23 +63,24 @@ def loads_operands(load):
     return False
 
 
+def streams(kernel):
+    """Some kernels only list blocks or tiles, and a launch of a few rows spreads them over more threads."""
+    return not kernel.name.startswith(("list_", "attention_blocks")) and kernel.launch().programs >= kernel.arch.units
+
+
 def faults(kernel):
     compiled = compiler.compile_launch(kernel.launch())  # Raises unless it fits.
     if kernel.arch.platform != "rocm":
         return
-    used, problem = resources(compiled, kernel.arch), kernel.job.problem
-    if used.spilled:  # For the list in docs/amd.md.
-        print(f"{kernel.arch.name}: {kernel.name} spills {used.spilled} bytes for {kernel.label}")
-    if kernel.arch.name not in INSTINCT:
-        return
+    used = resources(compiled, kernel.arch)
     if "tt.dot" in compiled.asm["ttir"]:
         if not used.matrix_instructions:
             yield "uses no matrix instruction"
         if (sizes := {load.width for load in used.loads if loads_operands(load)}) != {16}:
             yield f"loads its operands {sorted(sizes)} bytes at a time"
-    elif (size := max(load.width for load in used.loads)) < 16:
+    elif streams(kernel) and (size := max(load.width for load in used.loads)) < 16:
         yield f"loads at most {size} bytes at a time"
-    if used.spilled and getattr(problem, "head_dim", 0) <= 128:
+    if used.spilled:
         yield f"spills {used.spilled} bytes"
 
 

@@ -33,6 +33,7 @@ def test_plain_jax(name):
         ("fp8", "sm90", DecodeAttention(16, 32, 4, 2, splits=2)),
         ("fp8-whole-cache", "gfx942", None),
         ("latent", "gfx942", DecodeAttention(16, 16, 4, 1, shares=2)),
+        ("latent-fp8", "gfx1100", DecodeAttention(16, 32, 4, 1)),
         ("latent-fp8", "sm80", None),
     ],
 )

@@ -74,7 +74,7 @@ def tilings(problem: AttentionProblem, arch: Architecture, backward: bool) -> tu
     table = tables.get(arch.name, _SAFE_INSTINCT if arch.wave_size == 64 else tables["gfx1100"])
     width = min(width for width in table if width >= problem.widest)
     chosen = table[width]
-    if problem.itemsize == 4 or problem.bias_itemsize or problem.mask or problem.dropout:
+    if problem.itemsize == 4 or problem.bias_itemsize or problem.mask or problem.dropout or problem.score_fn:
         # These take registers for every score, which only the smallest tiles have to spare.
         # One stage, since Triton's pipeliner fails on a mask.
         smallest = (chosen.query_major[-1]._replace(stages=1),)

@@ -92,6 +92,11 @@ def too_many_steps(problem: DecodeProblem, block_rows: int, block_k: int) -> str
     return f"it could take {steps} steps, and the most is {MAX_STEPS}" if steps > MAX_STEPS else None
 
 
+def reloads(problem: DecodeProblem, arch: Architecture) -> bool:
+    """Whether a tile's queries are loaded again at every step, because they would spill."""
+    return arch.radeon and (problem.head_dim > 128 or problem.itemsize == 4)
+
+
 def few_queries(problem: AttentionProblem, arch: Architecture) -> bool:
     """Whether a dense call is better served by this kernel."""
     return problem.q_size <= FEW_QUERIES and problem.kv_size >= MANY_KEYS

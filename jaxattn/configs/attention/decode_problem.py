@@ -43,6 +43,15 @@ def pieces(start: int, stop: int, group: int, width: int) -> tuple[Piece, ...]:
     return tuple(found)
 
 
+def narrowed(found: tuple[Piece, ...], most: int) -> tuple[Piece, ...]:
+    """With none of more than `most` channels."""
+    return tuple(
+        x._replace(start=x.start + at * x.stride, size=min(most, x.size - at))
+        for x in found
+        for at in range(0, x.size, most)
+    )
+
+
 def packed_tiles(total: int, runs: int, tokens: int) -> int:
     """The most tiles of `tokens` queries that runs of `total` queries in all can make."""
     return min(total, total // tokens + runs)

@@ -43,6 +43,7 @@ class AttentionProblem:
     """Of q in the decode kernel, if that is not `itemsize`. Beside fp16, widened FP8 operands take fp32."""
     fp8_values: bool = False
     """Whether v has the dtype `fp8` too, and a scale serves a whole head."""
+    score_fn: bool = False
 
     @property
     def widest(self) -> int:

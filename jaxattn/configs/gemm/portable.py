@@ -106,8 +106,12 @@ def _tilings(problem: GemmProblem, arch: Architecture) -> list[PortableGemm]:
         return tilings
     if problem.b_bits == 4 or problem.b_group < SCALE_BLOCK:  # Short or narrow blocks of these have too few bytes.
         tilings = [config for config in tilings if config.slices == 1 and config.block_n >= 64]
-    if problem.quantised and arch.radeon:  # Widening takes the registers that larger tiles would need.
-        tilings = [replace(x, block_k=64) for x in tilings if x.block_m * x.block_n <= 64 * 64]
+    if problem.quantised and problem.m <= 16:  # Widening takes the registers that wider tiles would need.
+        tilings = [config for config in tilings if config.block_n <= 64]
+    if problem.quantised and arch.radeon:
+        tilings = [replace(x, block_k=64, stages=1) for x in tilings if x.block_m * x.block_n <= 64 * 64]
+    elif arch.radeon:
+        tilings = [replace(x, warps=8) if x.block_m * x.block_n > 64 * 64 else x for x in tilings]
     if problem.itemsizes == (2, 2) and problem.m > 16:
         if arch.name == "gfx950":
             tilings = [replace(config, stages=3) for config in tilings]
@@ -125,7 +129,7 @@ def _loading_wide(config: PortableGemm, problem: GemmProblem, arch: Architecture
     if problem.quantised and not arch.radeon:  # gfx950 copies shorter rows of FP8 to LDS in 4-byte pieces.
         config = replace(config, block_k=SCALE_BLOCK)
     while config.slices == 1 and narrowest * config.block_k < 16 * config.warps * arch.wave_size:
-        deeper = config.block_k < SCALE_BLOCK
+        deeper = config.block_k < SCALE_BLOCK and not (problem.quantised and arch.radeon and config.warps > 2)
         config = replace(config, block_k=2 * config.block_k) if deeper else replace(config, warps=config.warps // 2)
     return config
 

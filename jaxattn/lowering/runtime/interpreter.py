@@ -119,6 +119,8 @@ def decode(handle: Any) -> np.ndarray:
 
 
 def _inline_assembly(text: str, _constraints: str, arguments: Sequence[tl.tensor], *_: Any, **__: Any) -> Any:
+    if text == "; pinned":
+        return arguments[0]
     [x] = (decode(argument.handle) for argument in arguments)
     if text.startswith(("tanh.approx.f32", "sin.approx.f32", "cos.approx.f32")):
         return as_tensor(getattr(np, text.partition(".")[0])(x))

@@ -7,6 +7,7 @@ from jaxattn.kernels.attention.decode.records import Caches, Run, Store
 from jaxattn.kernels.attention.portable.rows import padded, tensor_start
 from jaxattn.kernels.batch import of_example
 from jaxattn.kernels.casts import widen, widen_e4m3fn_pairs, widen_scale
+from jaxattn.kernels.pinning import pinned
 
 
 @triton.jit
@@ -72,7 +73,7 @@ def _columns(
 
 
 @triton.jit
-def _load_piece(starts: tl.tensor, live: tl.tensor, piece: tl.constexpr, form: tl.constexpr) -> tl.tensor:
+def load_piece(starts: tl.tensor, live: tl.tensor, piece: tl.constexpr, form: tl.constexpr) -> tl.tensor:
     STORED: tl.constexpr = starts.dtype.element_ty
     if STORED.primitive_bitwidth == 8 and piece.stride == 2:
         pointers, inside = _columns(starts.to(tl.pointer_type(tl.uint16)), live, piece.start // 2, piece.size, 1)
@@ -92,7 +93,8 @@ def load_pieces(starts: tl.tensor, live: tl.tensor, form: tl.constexpr, dtype: t
     """The rows that begin at a column of pointers, still to be scaled. Those that are not `live` read as zeros."""
     pieces = ()
     for i in tl.static_range(len(form.pieces)):
-        pieces += (_load_piece(starts, live, form.pieces[i], form).to(dtype),)
+        piece = load_piece(starts, live, form.pieces[i], form).to(dtype)
+        pieces += (pinned(piece) if form.pinned else piece,)
     return pieces
 
 

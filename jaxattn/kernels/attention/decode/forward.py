@@ -3,7 +3,15 @@
 import triton
 import triton.language as tl
 
-from jaxattn.kernels.attention.decode.cache import at_head, load_block, load_pieces, look_up, pages_of, store_pieces
+from jaxattn.kernels.attention.decode.cache import (
+    at_head,
+    load_block,
+    load_piece,
+    load_pieces,
+    look_up,
+    pages_of,
+    store_pieces,
+)
 from jaxattn.kernels.attention.decode.merge import hand_over, take_tickets
 from jaxattn.kernels.attention.decode.plan import (
     SEARCHED,
@@ -25,6 +33,7 @@ from jaxattn.kernels.attention.scores import dropped, hide, load_bias, scores, s
 from jaxattn.kernels.attention.softmax import advance
 from jaxattn.kernels.casts import magnitude
 from jaxattn.kernels.chiplets import chiplet_order
+from jaxattn.kernels.pinning import pinned
 
 
 @triton.jit
@@ -38,8 +47,7 @@ def attention_decode(
         span = span_of(index, share, plan, tiling, packing)
         rows = unpack(tl.arange(0, tiling.own), share.lane, span.run, spec, packing)
         starts = query_starts(q, rows, span, params, spec)
-        queries = load_pieces(starts, rows.asking, packing.keys, q.data.dtype.element_ty)
-        acc, peak, weight = _walk(queries, rows, span, share, caches, params, spec, tiling, packing)
+        acc, peak, weight = _walk(starts, rows, span, share, caches, params, spec, tiling, packing)
         lse, factor = conclude_span(peak, weight, rows, span, caches, params, spec, packing)
         out = ()
         for i in tl.static_range(len(acc)):
@@ -57,11 +65,12 @@ def attention_decode(
 
 @triton.jit
 def _walk(
-    queries: tl.tuple, rows: Rows, span: Span, share: Share, caches: Caches, params: Params, spec: tl.constexpr,
+    starts: tl.tensor, rows: Rows, span: Span, share: Share, caches: Caches, params: Params, spec: tl.constexpr,
     tiling: tl.constexpr, packing: tl.constexpr,
 ) -> tuple:  # fmt: skip
     """The rows' weighted sums of values, their largest scores, and their sums of weights."""
-    DTYPE: tl.constexpr = queries[0].dtype
+    DTYPE: tl.constexpr = starts.dtype.element_ty
+    queries = load_pieces(starts, rows.asking, packing.keys, DTYPE)
     tile, run = as_tile(span.run, span.example, share.kv_head, params), span.run
     pages = pages_of(caches, tile.example, run)
     k = at_head(caches.k, tile.example, share.kv_head, caches.size, spec.kv_heads, packing.keys)
@@ -86,7 +95,7 @@ def _walk(
     acc = ()
     for i in tl.static_range(len(packing.values_.pieces)):
         acc += (tl.zeros([tiling.own, padded(packing.values_.pieces[i].size)], tl.float32),)
-    for number in range(span.first_block, span.stop_block):
+    for number in tl.range(span.first_block, span.stop_block, disable_licm=tiling.reload):
         start = number * tiling.step
         slots, live = look_up(start, columns, pages, caches, run, packing.page_size)
         block = block_at(start, columns, rows, run)
@@ -97,7 +106,13 @@ def _walk(
             values, value_scales = keys, key_scales
         else:
             values, value_scales = load_block(v, slots, live, spec.kv_heads, packing.values_, DTYPE)
-        qk = _products(queries, keys, key_scales, spec)
+        if tiling.reload:
+            k_starts = k.rows + slots.to(tl.int64)[:, None] * (spec.kv_heads * packing.keys.width)
+            qk = _reloaded_products((starts, rows.asking), (k_starts, live), q_scales, key_scales, spec, packing.keys)
+            if caches.v is None:  # Loaded before the products, all the keys would be transposed at once.
+                values = load_pieces(k_starts, live, packing.values_, keys[0].dtype)
+        else:
+            qk = _products(queries, keys, key_scales, spec)
         if q_scales is not None:
             qk *= q_scales
         s, _slope = scores(qk, load_bias(params, tile, block), params, tile, block, spec)
@@ -108,7 +123,7 @@ def _walk(
         p, peak, decay = advance(s, peak, tile, spec, None if WIDE else _largest(value_scales))
         weight = weight * decay[:, None] + p
         p = dropped(p, params, tile, block, spec)
-        acc = _accumulate(acc, decay, p, s, values, value_scales, spec, TERMS)
+        acc = _accumulate(acc, decay, p, s, values, value_scales, spec, TERMS, tiling.reload)
     return acc, peak, tl.sum(weight, 1)
 
 
@@ -128,11 +143,33 @@ def _narrowed(queries: tl.tuple) -> tuple:
 def _products(queries: tl.tuple, keys: tl.tuple, scales: tl.tuple, spec: tl.constexpr) -> tl.tensor:
     qk = None
     for i in tl.static_range(len(keys)):
-        product = tl.dot(queries[i], keys[i].T, input_precision=spec.precision)
-        scale = scales[i][None, :] if len(scales) > 0 else 1.0
-        # Triton would turn a plain sum into one product feeding the next: see `Packing.branch`.
-        qk = product * scale if i == 0 else tl.fma(product, scale, qk)
+        qk = _plus_piece(qk, queries[i], keys[i], scales, i, spec)
     return qk
+
+
+@triton.jit
+def _reloaded_products(
+    q_rows: tl.tuple, k_rows: tl.tuple, q_scales: tl.tensor, scales: tl.tuple, spec: tl.constexpr, form: tl.constexpr
+) -> tl.tensor:
+    """The same, where registers can hold only one piece at a time. Rows are their starts, and which are live."""
+    qk = None
+    for i in tl.static_range(len(form.pieces)):
+        queries = load_piece(q_rows[0], q_rows[1], form.pieces[i], form)
+        if q_scales is not None:
+            queries = (queries * (1 / q_scales)).to(tl.float16)
+        keys = load_piece(k_rows[0], k_rows[1], form.pieces[i], form).to(queries.dtype)
+        qk = pinned(_plus_piece(qk, queries, keys, scales, i, spec))
+    return qk
+
+
+@triton.jit
+def _plus_piece(
+    qk: tl.tensor, queries: tl.tensor, keys: tl.tensor, scales: tl.tuple, i: tl.constexpr, spec: tl.constexpr
+) -> tl.tensor:
+    product = tl.dot(queries, keys.T, input_precision=spec.precision)
+    scale = scales[i][None, :] if len(scales) > 0 else 1.0
+    # Triton would turn a plain sum into one product feeding the next: see `Packing.branch`.
+    return product * scale if i == 0 else tl.fma(product, scale, qk)
 
 
 @triton.jit
@@ -146,7 +183,7 @@ def _largest(scales: tl.tuple) -> tl.tensor:
 @triton.jit
 def _accumulate(
     acc: tl.tuple, decay: tl.tensor, p: tl.tensor, s: tl.tensor, values: tl.tuple, scales: tl.tuple,
-    spec: tl.constexpr, BF16_TERMS: tl.constexpr,
+    spec: tl.constexpr, BF16_TERMS: tl.constexpr, PINNED: tl.constexpr,
 ) -> tuple:  # fmt: skip
     """The weights are rounded to the values' type or, if `BF16_TERMS` is not 0, to a sum of so many bf16 numbers."""
     sums = ()
@@ -159,5 +196,5 @@ def _accumulate(
         total = tl.dot(rounded, rows, total, input_precision=spec.precision)
         if BF16_TERMS == 2:
             total = tl.dot((weights - rounded.to(tl.float32)).to(tl.bfloat16), rows, total)
-        sums += (total,)
+        sums += (pinned(total) if PINNED else total,)
     return sums

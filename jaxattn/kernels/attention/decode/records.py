@@ -16,6 +16,8 @@ class CacheLayout(NamedTuple):
     groups: int
     ptx: bool
     """Whether the kernel may use NVIDIA's assembly."""
+    pinned: bool
+    """Whether pieces are widened before they take a matrix instruction's layout."""
 
 
 class Packing(NamedTuple):

@@ -45,6 +45,8 @@ class Plan(NamedTuple):
     """Of the weights' scales, in a block of K."""
     microscaled: bool = False
     """Whether those are MXFP4's, and the chip applies them."""
+    pinned: bool = False
+    """Whether operands are widened before they take a matrix instruction's layout."""
 
 
 @triton.jit

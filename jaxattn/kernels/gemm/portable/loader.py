@@ -8,6 +8,7 @@ import triton.language as tl
 from jaxattn.kernels.batch import Batched, example_start
 from jaxattn.kernels.casts import nibbles, widen, widen_scale
 from jaxattn.kernels.gemm.scales import Scales, scale_offsets
+from jaxattn.kernels.pinning import pinned
 
 
 class Matrix(NamedTuple):
@@ -99,6 +100,11 @@ def _widened(x: tl.tensor, K_FIRST: tl.constexpr, FORMAT: tl.constexpr) -> tl.te
 
 
 @triton.jit
+def _operand(widened: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+    return pinned(widened.to(plan.dtype)) if plan.pinned else widened.to(plan.dtype)
+
+
+@triton.jit
 def load(
     cursor: Cursor, shift: tl.tensor, depth: tl.tensor, K_FIRST: tl.constexpr, FORMAT: tl.constexpr, plan: tl.constexpr
 ) -> tl.tensor:
@@ -106,7 +112,7 @@ def load(
     x = _widened(load_stored(cursor, shift, depth, K_FIRST, FORMAT, plan), K_FIRST, FORMAT)
     if cursor.scales is not None and cursor.scales.zero_points is not None:
         x -= _of_block(cursor.scales.zero_points, cursor, shift, depth + slice_starts(plan)).to(tl.float32)
-    return x.to(plan.dtype)
+    return _operand(x, plan) if FORMAT.bits <= 8 else x.to(plan.dtype)
 
 
 @triton.jit
@@ -126,7 +132,7 @@ def add_groups(
         if weights.scales.zero_points is not None:
             w -= _of_block(weights.scales.zero_points, weights, shift, depths).to(tl.float32)[:, None, :]
         w *= widen_scale(scales)[:, None, :]
-        return tl.dot(x, w.reshape(plan.block_k, plan.block_n).to(plan.dtype), acc)
+        return tl.dot(x, _operand(w.reshape(plan.block_k, plan.block_n), plan), acc)
 
 
 @triton.jit

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn import formats
-from jaxattn.configs.attention.decode import INVARIANT_SHARE, LEAST_SHARE, DecodeAttention, few, for_prompts
-from jaxattn.configs.attention.decode_problem import Piece
+from jaxattn.configs.attention.decode import INVARIANT_SHARE, LEAST_SHARE, DecodeAttention, few, for_prompts, reloads
+from jaxattn.configs.attention.decode_problem import Piece, narrowed
 from jaxattn.configs.attention.latent import HopperLatentAttention
+from jaxattn.configs.attention.portable import RELOADED_PART
 from jaxattn.configs.tiles import cdiv, power_of_two
 from jaxattn.kernels.attention.decode.forward import attention_decode
 from jaxattn.kernels.attention.decode.merge import attention_decode_merge
@@ -78,7 +79,8 @@ def caches_of(layout: Layout) -> tuple[Caches, CacheLayout, CacheLayout]:
     def form(cache: Cache, pieces: tuple[Piece, ...]) -> CacheLayout:
         tokens, heads, groups = (1, 1, 1) if cache.scales is None else cache.scales.shape[-3:]
         numbers, ptx = formats.of(cache.rows.dtype), layout.arch.platform == "cuda"
-        return CacheLayout(cache.rows.shape[-1], pieces, numbers, tokens > 1, heads, groups, ptx)
+        pinned = layout.arch.radeon and numbers.bits == 8
+        return CacheLayout(cache.rows.shape[-1], pieces, numbers, tokens > 1, heads, groups, ptx, pinned)
 
     listed = (layout.tensor(kv.table), *kv.table.shape[-2:]) if isinstance(kv, PagedKV) else (None,) * 3
     caches = Caches(store(kv.k), store(kv.v), kv.k.rows.shape[-3], *listed)
@@ -102,6 +104,9 @@ def _attend(
     tiling = Tiling(config.block_rows, config.block_k, key_major=False, never_empty=True)
     if isinstance(config, DecodeAttention):
         kernel, tiling, more = attention_decode, tiling._replace(chiplets=config.chiplets), {}
+        if reloads(problem, arch):
+            tiling = tiling._replace(reload=True)
+            stored = [x._replace(pieces=narrowed(x.pieces, RELOADED_PART)) for x in stored]
         stages = config.compiler_stages(problem, arch)
         options = compiler_options(arch, config.warps, stages, config.waves_per_eu, config.buffer_loads)
         if arch.name == "sm90" and problem.kv_heads > 1 and problem.row_bytes[0] < L2_LINE:

@@ -185,8 +185,8 @@ def _repair_programs(layout: Layout, x: jax.Array, stride: int) -> int:
 def _repair(kernel: Any, programs: int, layout: Layout, d_out: Any, stats: Any, /, **arguments: Any) -> list[jax.Array]:
     """In small tiles and with no pipelining, which compile soonest."""
     loop = block_loop(layout.problem, layout.arch)
-    side = min(loop.own, 16 if layout.arch.radeon else 32)
-    options = compiler_options(layout.arch, loop.warps, 1, 0)
+    side, warps = (16, 4) if layout.arch.radeon else (min(loop.own, 32), loop.warps)
+    options = compiler_options(layout.arch, warps, 1, 0)
     blockwise = _blockwise(layout, loop._replace(own=side, step=side), d_out, stats)
     return launch(kernel, programs, layout.arch, options, **blockwise, **arguments)
 

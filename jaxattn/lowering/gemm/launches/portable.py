@@ -56,6 +56,7 @@ class Product(BaseProduct):
             chiplets=config.chiplets,
             groups=groups,
             microscaled=microscaled,
+            pinned=arch.radeon and not problem.native_fp8(arch),
         )
         a_scales, b_scales = self._both_scales()
         return dict(
