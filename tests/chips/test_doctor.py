@@ -63,7 +63,7 @@ def test_it_finds_a_planted_fault(part, fault, monkeypatch):
 def test_it_names_a_missing_plugin(monkeypatch, tmp_path):
     monkeypatch.setattr(rocm, "plugin", lambda: None)
     monkeypatch.setattr(rocm, "KERNEL_DRIVER", tmp_path / "kfd")
-    assert not list(rocm.install_faults())
+    monkeypatch.setattr(target, "local_gpu", lambda: None)
+    assert "hint" not in checks.Checks().facts()
     rocm.KERNEL_DRIVER.touch()
-    [fault] = rocm.install_faults()
-    assert "no ROCm plugin" in fault
+    assert "no ROCm plugin" in checks.Checks().facts()["hint"]

@@ -42,6 +42,9 @@ class Checks:
     def install_faults(self) -> list[str]:
         return list(rocm.install_faults())
 
+    def has_gpu(self) -> bool:
+        return target.local_gpu() is not None
+
     def facts(self) -> dict[str, str]:
         return _facts()
 
@@ -85,6 +88,8 @@ def _facts() -> dict[str, str]:
         )
     if not target.local_gpu():
         facts["note"] = "JAX sees NO GPU here, so these checks run under the interpreter and say nothing about one"
+        if rocm.KERNEL_DRIVER.exists() and not rocm.plugin():
+            facts["hint"] = "there is an AMD GPU driver here, but no ROCm plugin for JAX: install jaxattn's rocm extra"
     settings = sorted(name for name in os.environ if name.startswith(_SETTINGS))
     return facts | {name: "(a path)" if os.sep in os.environ[name] else os.environ[name] for name in settings}
 

@@ -63,12 +63,15 @@ def _new_path() -> Path:
 
 
 def _examine(worker: Worker) -> tuple[list[str], dict[str, str], list[str]]:
-    """What is wrong with the installation, its facts, and the names of the checks."""
+    """What keeps the installation from its GPU, its facts, and the names of the checks."""
     faults: list[str] = []
     try:
         faults += worker.ask("install_faults", patiently=True)
         worker.stop()
-        return faults, worker.ask("facts", patiently=True), worker.ask("names")
+        facts = worker.ask("facts", patiently=True)
+        if faults and worker.ask("has_gpu"):  # Then the checks can tell whether they matter.
+            facts["warning"], faults = "; ".join(faults), []
+        return faults, facts, worker.ask("names")
     except Fault as fault:
         return [*faults, f"starting JAX: {fault}"], {}, []
 

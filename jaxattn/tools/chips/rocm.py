@@ -44,13 +44,11 @@ def plugin() -> Plugin | None:
 
 
 def install_faults() -> Iterator[str]:
-    """What keeps JAX from an AMD card. It may load the HIP runtime, after which this process should not start JAX."""
+    """What may keep the plugin from a card. It loads the HIP runtime, so this process should not start JAX after it."""
+    if (installed := plugin()) is None:
+        return
     if KERNEL_DRIVER.exists() and not os.access(KERNEL_DRIVER, os.R_OK | os.W_OK):
         yield f"this user may not open {KERNEL_DRIVER}: join the group that owns it, usually render"
-    if (installed := plugin()) is None:
-        if KERNEL_DRIVER.exists():
-            yield "there is an AMD GPU driver here, but no ROCm plugin for JAX: install jaxattn's rocm extra"
-        return
     missing = [name for name, path in installed.libraries.items() if path is None]
     if missing:
         yield f"{installed.needs}, and these libraries are missing: {', '.join(missing)}"
@@ -67,9 +65,9 @@ def install_faults() -> Iterator[str]:
 
 def disagreements(arch: Architecture, device: int) -> Iterator[str]:
     """Between our record of a chip and the runtime's. A fact that the runtime does not report is passed over."""
-    installed = plugin()
-    for name, attribute in _ATTRIBUTES.items() if installed else ():
-        assert installed is not None
+    if (installed := plugin()) is None:
+        return
+    for name, attribute in _ATTRIBUTES.items():
         reported, ours = ctypes.c_int(), getattr(arch, name)
         installed.hip().hipDeviceGetAttribute(ctypes.byref(reported), attribute, device)
         if reported.value not in (0, ours):
