@@ -1,7 +1,7 @@
 """Configs and rules for the portable attention kernels."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jaxattn.configs.architectures import Architecture
@@ -238,8 +238,8 @@ def _amd_forward(problem: AttentionProblem, arch: Architecture) -> tuple[Portabl
     (choices, _, fields), reason = amd.tilings(problem, arch, backward=False)
     loop = _amd_loop(choices, problem.query_tiles, problem, arch, False, "reload" in fields)
     switches = amd.switches(problem.query_tiles(loop.own), problem.examples * problem.q_heads, problem, arch)
-    splits, side = amd.forward_splits(loop, problem, arch), amd.matrix_side(loop, arch)
-    return PortableAttention(*loop, splits, matrix_side=side, **fields, **switches), reason
+    config = PortableAttention(*loop, amd.forward_splits(loop, problem, arch), matrix_side=amd.matrix_side(loop, arch))
+    return replace(config, **fields, **switches), reason
 
 
 def _amd_backward(problem: AttentionProblem, arch: Architecture) -> tuple[PortableAttentionGrad, str]:
@@ -247,7 +247,8 @@ def _amd_backward(problem: AttentionProblem, arch: Architecture) -> tuple[Portab
     dq = _amd_loop(dq_choices, problem.query_tiles, problem, arch, True, "reload" in fields)
     dkdv = _amd_loop(dkdv_choices, problem.key_tiles, problem, arch, True, "reload" in fields)
     switches = amd.switches(problem.key_tiles(dkdv.own), problem.examples * problem.kv_heads, problem, arch)
-    return PortableAttentionGrad(*dq, *dkdv, problem.backward_splits(dkdv.own, arch), **fields, **switches), reason
+    config = PortableAttentionGrad(*dq, *dkdv, problem.backward_splits(dkdv.own, arch))
+    return replace(config, **fields, **switches), reason
 
 
 def forward_rule(problem: AttentionProblem, arch: Architecture) -> Choice:

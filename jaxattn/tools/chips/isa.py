@@ -117,7 +117,7 @@ def unavoidable(loop: list[Block]) -> list[Block]:
 
     def comes_round(without: Block) -> bool:
         allowed = {block.label: block for block in loop if block is not without}
-        reached, ahead = set(), set(busiest.successors)
+        reached, ahead = set[str](), set(busiest.successors)
         while ahead := (ahead & allowed.keys()) - reached:
             reached |= ahead
             ahead = {label for at in ahead for label in allowed[at].successors}

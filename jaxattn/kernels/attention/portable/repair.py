@@ -55,7 +55,7 @@ def attention_repair_grad(
 
 
 @triton.jit
-def _attend(inputs: Inputs, tile: Tile, params: Params, spec: tl.constexpr, tiling: tl.constexpr) -> tuple:
+def _attend(inputs: Inputs, tile: Tile, params: Params, spec: tl.constexpr, tiling: tl.constexpr) -> list:
     rows = tile.start + tl.arange(0, tiling.own)
     peak, total = tl.full([tiling.own], float("-inf"), tl.float32), tl.zeros([tiling.own], tl.float32)
     acc = zero_rows(inputs.v, tiling.own, spec.value_dim)

@@ -99,14 +99,14 @@ def _attend(
 ) -> list[jax.Array]:
     arch, problem, plan = layout.arch, layout.problem, _plan(layout, config, runs, lengths)
     layout = in_rows(layout)
-    caches, *stored = caches_of(layout)
+    caches, keys, values = caches_of(layout)
     tokens, heads = problem.packing(config.block_rows)
     tiling = Tiling(config.block_rows, config.block_k, key_major=False, never_empty=True)
     if isinstance(config, DecodeAttention):
         kernel, tiling, more = attention_decode, tiling._replace(chiplets=config.chiplets), {}
         if reloads(problem, arch):
             tiling = tiling._replace(reload=True)
-            stored = [x._replace(pieces=narrowed(x.pieces, RELOADED_PART)) for x in stored]
+            keys, values = (x._replace(pieces=narrowed(x.pieces, RELOADED_PART)) for x in (keys, values))
         stages = config.compiler_stages(problem, arch)
         options = compiler_options(arch, config.warps, stages, config.waves_per_eu, config.buffer_loads)
         if arch.name == "sm90" and problem.kv_heads > 1 and problem.row_bytes[0] < L2_LINE:
@@ -124,7 +124,7 @@ def _attend(
     together = min(power_of_two(config.splits or cdiv(shares, plan.tiles) + 1), room)
     # The shape of a merge decides the order of its sums.
     band = min(room // together, power_of_two(heads if problem.invariant else tokens * heads))
-    packing = Packing(tokens, heads, lanes, problem.page_size, *stored, branch, config.splits > 0, band, together)
+    packing = Packing(tokens, heads, lanes, problem.page_size, keys, values, branch, config.splits > 0, band, together)
 
     out, lse = result_arrays(layout)
     slots = shares * (1 if config.splits else 2), lanes, tokens * heads
