@@ -10,12 +10,10 @@ import typer
 from flax import nnx
 
 import jaxattn
-from llama import Llama
+from llama import PAGE_SIZE, Llama
 from pretrained import SMOLLM2, Checkpoint, compute_dtype
 from weights import Weights, convert
 
-PAGE_SIZE = 64
-"""`Attention`'s default."""
 SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
 BEFORE, AFTER = f"<|im_start|>system\n{SYSTEM}<|im_end|>\n<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n"
 

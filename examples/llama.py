@@ -12,6 +12,9 @@ from flax import nnx
 import jaxattn
 from jaxattn.flax import MLP, Attention, RMSNorm
 
+PAGE_SIZE = 64
+"""`Attention`'s default."""
+
 
 @dataclass(frozen=True)
 class Config:

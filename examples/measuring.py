@@ -25,6 +25,8 @@ class Work(NamedTuple):
     tokens: int
     logits: jax.Array
     """To compare."""
+    arguments: tuple[Any, ...] = ()
+    """Of `step`, after the state."""
 
 
 class Size(StrEnum):
@@ -45,7 +47,7 @@ def tokens_a_second(works: list[Work]) -> list[float]:
         for number, work in enumerate(works):
             start = time.perf_counter()
             for _ in range(CALLS):
-                states[number] = work.step(states[number])
+                states[number] = work.step(states[number], *work.arguments)
             jax.block_until_ready(states[number])
             speeds[number].append(CALLS * work.tokens / (time.perf_counter() - start))
     return [statistics.median(each[1:]) for each in speeds]

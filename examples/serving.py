@@ -1,6 +1,7 @@
 """Prefill and decoding of whole models with random weights: on jaxattn, and on cuDNN and `jnp`."""
 
 import functools
+import math
 from dataclasses import replace
 from typing import Annotated, Any, NamedTuple
 
@@ -11,7 +12,7 @@ from flax import nnx
 from rich.console import Console
 from rich.table import Table
 
-from llama import JAXATTN, Config, Layers, Llama
+from llama import JAXATTN, PAGE_SIZE, Config, Layers, Llama
 from measuring import SIZES, Size, Work, best_attention, checked_difference, random_tokens, tokens_a_second
 from plain_layers import PlainLlama, plain_layers
 from weights import Weights, convert, copy_dequantised
@@ -71,34 +72,45 @@ def prefill(state: tuple[Llama, jax.Array], prompts: jax.Array) -> tuple[Llama, 
 
 
 @functools.partial(jax.jit, static_argnums=1, donate_argnums=0)
-def decode(state: tuple[Llama, jax.Array], length: int) -> tuple[Llama, jax.Array]:
-    """Greedily, after the first `length` tokens of the cache."""
+def decode(state: tuple[Llama, jax.Array], length: int, given: jax.Array) -> tuple[Llama, jax.Array]:
+    """After the first `length` tokens of the cache. Where `given [batch, STEPS]` has -1, takes the likeliest token."""
 
-    def step(_: jax.Array, state: tuple[Llama, jax.Array]) -> tuple[Llama, jax.Array]:
+    def step(number: jax.Array, state: tuple[Llama, jax.Array]) -> tuple[Llama, jax.Array]:
         model, logits = state
-        return model, model.extend(logits.argmax(-1)[:, None])
+        return model, model.extend(jnp.where(given[:, number] < 0, logits.argmax(-1), given[:, number])[:, None])
 
     _rewind(state[0], length)
     return jax.lax.fori_loop(0, STEPS, step, state)
 
 
+@functools.partial(jax.jit, donate_argnums=1)
+def _noise(seed: int, like: jax.Array) -> jax.Array:
+    return jax.random.normal(jax.random.key(seed, impl="rbg"), (like.size,), like.dtype).reshape(like.shape)
+
+
+def started(config: Config, layers: Layers, batch: int, length: int, variant: Variant) -> tuple[Llama, jax.Array]:
+    """A model whose cache has room for `STEPS` after `length`. It is full of noise, the same whether paged or dense."""
+    model = random_model(config, layers, variant)
+    model.init_cache(batch, PAGE_SIZE * math.ceil((length + STEPS) / PAGE_SIZE))
+    caches = (x for _, x in nnx.iter_graph(model) if isinstance(x, nnx.Cache) and x.ndim == 4)
+    for seed, cache in enumerate(caches):
+        cache.set_value(_noise(seed, cache[...]))
+    return model, jnp.zeros((batch, config.vocab_size))
+
+
 def prefilling(config: Config, layers: Layers, batch: int, length: int, variant: Variant = DEFAULT) -> Work:
-    model, prompts = random_model(config, layers, variant), random_tokens(config, batch, length)
-    model.init_cache(batch, length)
-    state = model, jnp.zeros((batch, config.vocab_size))
+    state, prompts = started(config, layers, batch, length, variant), random_tokens(config, batch, length)
     step = prefill.lower(state, prompts).compile()
-    model, logits = step(state, prompts)
-    return Work(lambda state: step(state, prompts), (model, logits.copy()), prompts.size, logits)
+    state = step(state, prompts)
+    return Work(step, state, prompts.size, state[1].copy(), (prompts,))
 
 
 def decoding(config: Config, layers: Layers, batch: int, length: int, variant: Variant = DEFAULT) -> Work:
-    """The logits to compare are those of a first step after the prompts."""
-    model, tokens = random_model(config, layers, variant), random_tokens(config, batch, length + 1)
-    model.init_cache(batch, length + STEPS)
-    model, _ = prefill((model, jnp.zeros(0)), tokens[:, :-1])
-    logits = jax.jit(Llama.extend)(model, tokens[:, -1:])
-    state = model, logits.copy()
-    return Work(decode.lower(state, length).compile(), state, batch * STEPS, logits)
+    """The logits to compare follow given tokens, since two models' greedy choices soon part."""
+    state, given = started(config, layers, batch, length, variant), random_tokens(config, batch, STEPS)
+    step = decode.lower(state, length, given).compile()
+    state = step(state, given)
+    return Work(step, state, given.size, state[1].copy(), (jnp.full_like(given, -1),))
 
 
 class Case(NamedTuple):
