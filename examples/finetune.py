@@ -16,6 +16,11 @@ import jaxattn
 from llama import train_step
 from pretrained import SMOLLM2, Checkpoint, compute_dtype
 
+Files = Annotated[
+    list[Path] | None,
+    typer.Argument(exists=True, dir_okay=False, help="Text files, a document each. Default: Python's manual."),
+]
+
 
 def pack(texts: Iterable[list[int]], batch: int, length: int) -> tuple[np.ndarray, np.ndarray]:
     """Tokens and segment ids, `[batches, batch, length]`. A document may span rows. Padding has id -1."""
@@ -38,10 +43,7 @@ def documents(checkpoint: Checkpoint, files: list[Path] | None) -> list[list[int
 
 
 def main(
-    files: Annotated[
-        list[Path] | None,
-        typer.Argument(exists=True, dir_okay=False, help="Text files, a document each. Default: Python's manual."),
-    ] = None,
+    files: Files = None,
     model: Annotated[str, typer.Option(help="A name on the Hugging Face hub, or a folder.")] = SMOLLM2,
     steps: Annotated[int, typer.Option(min=1)] = 10,
     batch: Annotated[int, typer.Option(min=1, help="Rows a step.")] = 1,

@@ -1,7 +1,6 @@
 """SmolLM2's perplexity with its weights in each format, and that of plain JAX on the same weights, dequantised."""
 
 import math
-from pathlib import Path
 from typing import Annotated, Any
 
 import jax
@@ -12,7 +11,7 @@ from flax import nnx
 from rich.console import Console
 from rich.table import Table
 
-from finetune import documents, pack
+from finetune import Files, documents, pack
 from llama import Llama
 from plain_layers import plain_layers
 from pretrained import SMOLLM2, Checkpoint, compute_dtype
@@ -31,10 +30,7 @@ def perplexity(model: Llama, tokens: np.ndarray, segment_ids: np.ndarray) -> flo
 
 
 def main(
-    files: Annotated[
-        list[Path] | None,
-        typer.Argument(exists=True, dir_okay=False, help="Text files, a document each. Default: Python's manual."),
-    ] = None,
+    files: Files = None,
     model: Annotated[str, typer.Option(help="A name on the Hugging Face hub, or a folder.")] = SMOLLM2,
     weights: Annotated[list[Weights] | None, typer.Option(help="Repeatable. Default: every format.")] = None,
     rows: Annotated[int, typer.Option(min=1, help="The most to read, evenly spread over the text.")] = 8,
