@@ -80,8 +80,9 @@ def tilings(problem: AttentionProblem, arch: Architecture, backward: bool) -> tu
         smallest = (chosen.query_major[-1]._replace(stages=1),)
         fields = {**chosen.fields, "waves_per_eu": 0} | ((_APART if backward else _RELOAD) if arch.radeon else {})
         chosen = Tilings(smallest, chosen.key_major[-1:], fields)
-    elif not backward and problem.irregular and width <= 128 and arch.wave_size == 64:  # Segments take some too.
-        chosen = chosen._replace(query_major=_BOTH)
+    elif not backward and (problem.irregular or problem.offsets):  # These take fewer. It fails on segments too.
+        loops = _BOTH if width <= 128 and arch.wave_size == 64 else chosen.query_major
+        chosen = chosen._replace(query_major=tuple(loop._replace(stages=1) for loop in loops))
     elif not backward and (problem.key_group or problem.value_group) and width == 128:  # And FP8's scales.
         chosen = chosen._replace(query_major=_FP8_FORWARD.get(arch.name, chosen.query_major))
     return chosen, f"{arch.name if arch.name in tables else 'safe'} tiling for head dims to {width}"

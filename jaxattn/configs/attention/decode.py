@@ -172,7 +172,8 @@ def _preferred(problem: DecodeProblem, arch: Architecture) -> DecodeAttention:
         return DecodeAttention(rows, 64, 4, 1)
     if amd:
         chiplets = arch.chiplets if problem.group > rows else 1  # Then several programs read the same keys.
-        if arch.name.startswith("gfx11") or (radeon and width > 128):  # gfx11 holds each operand of a product twice.
+        # gfx11 holds each operand of a product twice.
+        if arch.name.startswith("gfx11") or (radeon and (width > 128 or problem.key_group or problem.value_group)):
             block_k = 16
         return DecodeAttention(
             rows, block_k, 4, 1, 1, 2 if width * problem.itemsize <= 256 and rows == 16 else 1, chiplets, True

@@ -154,7 +154,7 @@ class _Preferred(NamedTuple):
 # For 16-bit inputs, by the largest head dim served. Only sm90's have been timed.
 _SM90 = {
     64: _Preferred(Loop(64, 64, 4, 3), Loop(64, 64, 4, 3), Loop(64, 64, 4, 3)),
-    128: _Preferred(Loop(64, 64, 4, 3), Loop(128, 64, 8, 3), Loop(128, 64, 8, 3)),
+    128: _Preferred(Loop(64, 64, 4, 3), Loop(128, 64, 8, 3), Loop(64, 64, 4, 2)),
     160: _Preferred(Loop(128, 64, 8, 3), Loop(128, 64, 8, 3), Loop(64, 32, 4, 3)),
     256: _Preferred(Loop(128, 64, 8, 2), Loop(128, 32, 8, 3), Loop(128, 32, 8, 2), separate_dv=True),
 }
@@ -187,7 +187,10 @@ def _preferred(problem: AttentionProblem, arch: Architecture) -> tuple[_Preferre
     size = 160 if (problem.head_dim, problem.value_dim) == (192, 128) else problem.widest
     width = min(width for width in table if width >= size)
     kind = f"{arch.name} tiling" if arch.name in _TABLES else "safe tiling"
-    return table[width], f"{kind} for head dims to {width}"
+    preferred = table[width]
+    if arch.name == "sm90" and width == 128 and problem.group > 1:  # Larger tiles read a group's queries half as often.
+        preferred = preferred._replace(dkdv=Loop(128, 64, 8, 3))
+    return preferred, f"{kind} for head dims to {width}"
 
 
 def _fitted(

@@ -1,6 +1,6 @@
 """What selection knows about one attention call."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.tiles import cdiv
@@ -44,6 +44,8 @@ class AttentionProblem:
     fp8_values: bool = False
     """Whether v has the dtype `fp8` too, and a scale serves a whole head."""
     score_fn: bool = False
+    offsets: bool = field(default=False, metadata={"keyed": False})
+    """Whether ALiBi or any bias is added to the scores. Tuned tables do not tell such calls apart."""
 
     @property
     def widest(self) -> int:

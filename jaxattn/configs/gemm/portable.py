@@ -1,6 +1,7 @@
 """The portable GEMM kernel's config, and the tilings worth trying."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.gemm.problem import FEW_ROWS, GemmProblem, estimate
@@ -109,7 +110,7 @@ def _tilings(problem: GemmProblem, arch: Architecture) -> list[PortableGemm]:
     if problem.quantised and problem.m <= 16:  # Widening takes the registers that wider tiles would need.
         tilings = [config for config in tilings if config.block_n <= 64]
     if problem.quantised and arch.radeon:
-        tilings = [replace(x, block_k=64, stages=1) for x in tilings if x.block_m * x.block_n <= 64 * 64]
+        tilings = [replace(x, stages=1) for x in tilings if x.block_m * x.block_n <= 64 * 64]
     elif arch.radeon:
         tilings = [replace(x, warps=8) if x.block_m * x.block_n > 64 * 64 else x for x in tilings]
     if problem.itemsizes == (2, 2) and problem.m > 16:
@@ -117,20 +118,26 @@ def _tilings(problem: GemmProblem, arch: Architecture) -> list[PortableGemm]:
             tilings = [replace(config, stages=3) for config in tilings]
         elif arch.name == "gfx942" and not (problem.epilogue or problem.reads or problem.extra_writes):
             tilings.append(PortableGemm(256, 256, 64, 8, stages))  # It leaves no registers for an epilogue.
-    return [
-        _loading_wide(replace(config, waves_per_eu=2, chiplets=arch.chiplets, buffer_loads=True), problem, arch)
-        for config in tilings
-    ]
+    switches: dict[str, Any] = {"waves_per_eu": 2, "chiplets": arch.chiplets, "buffer_loads": True}
+    tilings = [_loading_wide(replace(config, **switches), problem, arch) for config in tilings]
+    return [x for x in tilings if not problem.quantised or x.block_m * x.block_n <= 64 * x.warps * arch.wave_size]
 
 
 def _loading_wide(config: PortableGemm, problem: GemmProblem, arch: Architecture) -> PortableGemm:
     """Takes longer steps, or else fewer warps, until each operand's block has 16 bytes for every thread."""
     narrowest = min(config.block_m * problem.itemsizes[0], config.block_n // problem.halves * problem.b_bits // 8)
-    if problem.quantised and not arch.radeon:  # gfx950 copies shorter rows of FP8 to LDS in 4-byte pieces.
-        config = replace(config, block_k=SCALE_BLOCK)
+    deepest = SCALE_BLOCK
+    if problem.quantised:  # gfx950 copies shorter rows of FP8 to LDS in 4-byte pieces.
+        fits = replace(config, block_k=deepest).shared_memory(problem, arch) <= arch.shared_memory
+        deepest = deepest if fits and not arch.radeon else deepest // 2
+        config = replace(config, block_k=deepest)
     while config.slices == 1 and narrowest * config.block_k < 16 * config.warps * arch.wave_size:
-        deeper = config.block_k < SCALE_BLOCK and not (problem.quantised and arch.radeon and config.warps > 2)
-        config = replace(config, block_k=2 * config.block_k) if deeper else replace(config, warps=config.warps // 2)
+        if config.block_k < deepest:
+            config = replace(config, block_k=2 * config.block_k)
+        elif config.warps > min(warp_counts(arch)):
+            config = replace(config, warps=config.warps // 2)
+        else:
+            break
     return config
 
 

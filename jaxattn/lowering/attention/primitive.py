@@ -62,6 +62,7 @@ def _problem(operands: AttentionOperands, batch: tuple[int, ...], call: Call) ->
         fp8=fp8.shared_flavour(operands),
         fp8_values=fp8.narrow_values(operands),
         score_fn=operands.scores.score_fn is not None,
+        offsets=bias is not None or operands.scores.slopes is not None,
         decode_itemsize=0 if q_itemsize == itemsize else q_itemsize,
     )
 
