@@ -215,7 +215,7 @@ class TensorMap:
         assert all(stride * array.itemsize % 16 == 0 for stride in descriptor.strides[:-1])
         self.descriptor, self.flat, self.block_shape = descriptor, array.reshape(-1), descriptor.block
         self.dtype = tl.str_to_ty(TRITON_TYPES[array.dtype], None)
-        self.layout = None
+        self.layout = descriptor.layout
         self.block_type = types.SimpleNamespace(nbytes=math.prod(descriptor.block) * array.itemsize)
 
     def box(self, place):
@@ -228,7 +228,9 @@ class TensorMap:
         return inside, offsets[inside]
 
 
-def async_load(tensor_map, place, barrier, buffer):
+def async_load(tensor_map, place, barrier, buffer, pred=True):
+    if not integer(pred):
+        return
     inside, offsets = tensor_map.box(place)
     block = np.zeros(inside.shape, buffer.array.dtype)
     block[inside] = tensor_map.flat[offsets]
@@ -280,7 +282,7 @@ STAND_INS = {
     ),
     "mbarrier": Language(
         init=lambda barrier, count: barrier.array.fill(Barrier(integer(count))),
-        expect=lambda barrier, size: barrier.array[0].signal(1, integer(size)),
+        expect=lambda barrier, size, pred=True: integer(pred) and barrier.array[0].signal(1, integer(size)),
         wait=lambda barrier, phase: inline_asm("try_wait", arguments=(barrier, phase)),
     ),
     "tma": Language(
@@ -296,7 +298,9 @@ STAND_INS = {
         wait_group=lambda outstanding: None,
     ),
     "fence_async_shared": lambda: None,
+    "mma_v2": lambda a, b, acc: interpreter.as_tensor(np.float32(numbers(a)) @ np.float32(numbers(b)) + numbers(acc)),
     "warpgroup_mma": Mma,
+    "warpgroup_mma_init": lambda acc: acc,
     "warpgroup_mma_wait": warpgroup_mma_wait,
     "finish": warpgroup_mma_wait,
 }

@@ -161,8 +161,8 @@ def _widen_e4m3fnuz(code: tl.tensor) -> tl.tensor:
 @triton.jit
 def _widen_e8m0(code: tl.tensor) -> tl.tensor:
     """Its least value is subnormal in fp32, and its greatest code is NaN."""
-    bits = code.to(tl.int32) << 23
-    return tl.where((code == 0) | (code == 0xFF), bits | 0x400000, bits).to(tl.float32, bitcast=True)
+    power = tl.maximum(code.to(tl.int32) << 23, 0x400000).to(tl.float32, bitcast=True)
+    return tl.fma(power, 0.0, power)
 
 
 @triton.jit

@@ -2,6 +2,9 @@
 
 Triton sees single thread blocks: the launch option `cluster` groups so many neighbours. Each of them opens the same
 mailboxes and calls `opened`, then posts to each mailbox and collects from it once, and ends with `leave`.
+
+An address in shared memory holds the rank of its thread block, and Triton clears that in those it hands to inline
+assembly. So they all go through `mapa` here, and a cluster cannot use the waits of `pipeline`.
 """
 
 from typing import NamedTuple
@@ -22,6 +25,7 @@ _SEND = gl.constexpr(
         setp.lt.u32 p, to, source;
         mad.lo.u32 target, rank, $3, $0;
         mad.lo.u32 source, to, $3, $1;
+        @p mapa.shared::cluster.u32 source, source, rank;
         @p mapa.shared::cluster.u32 target, target, to;
         @p mapa.shared::cluster.u32 barrier, $2, to;
         @p cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [target], [source], $3, [barrier];

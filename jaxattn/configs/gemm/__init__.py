@@ -9,8 +9,6 @@ from jaxattn.configs.selection import Choice, Config
 
 type GemmConfig = portable.PortableGemm | hopper.HopperGemm | serving.HopperServingGemm
 
-_BY_DEFAULT = False
-"""The sm90 serving kernel has not run on a GPU."""
 CONFIGS = portable.PortableGemm, hopper.HopperGemm, serving.HopperServingGemm
 
 
@@ -34,7 +32,7 @@ def hopper_rule(problem: GemmProblem, arch: Architecture) -> Choice:
 def suits_serving(problem: GemmProblem, arch: Architecture) -> bool:
     """Quantised weights beside 16-bit inputs, and few rows."""
     few = problem.m <= FEW_ROWS and not problem.invariant
-    return _BY_DEFAULT and arch.name == "sm90" and problem.itemsizes[0] == 2 and (problem.quantised or few)
+    return arch.name == "sm90" and problem.itemsizes[0] == 2 and (problem.quantised or few)
 
 
 def serving_rule(problem: GemmProblem, arch: Architecture) -> Choice:

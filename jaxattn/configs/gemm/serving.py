@@ -10,6 +10,7 @@ from jaxattn.configs.selection import Config, over_shared_memory
 from jaxattn.configs.tiles import cdiv, power_of_two, powers_of_two
 
 MAX_STAGES = 16
+_USEFUL_STAGES = 6
 
 
 def ineligible(problem: GemmProblem, arch: Architecture) -> str | None:
@@ -19,8 +20,8 @@ def ineligible(problem: GemmProblem, arch: Architecture) -> str | None:
         return "the sm90 serving kernel takes one matrix of weights, and no product of a backward pass"
     if problem.itemsizes[0] != 2 or problem.b_dtype == formats.E4M3_FNUZ.name:
         return "the sm90 serving kernel takes a 16-bit a, and no float8_e4m3fnuz"
-    if problem.b_zero_points not in (None, "uint8", "uint4"):
-        return "the sm90 serving kernel takes only zero points of uint8 or uint4"
+    if "float" in (problem.b_zero_points or ""):
+        return "the sm90 serving kernel takes only integers as zero points"
     row = problem.k if problem.transpose_b else problem.n // problem.halves
     if problem.k % 8 or row * problem.b_bits % 128:
         return "the sm90 serving kernel takes only rows that are multiples of 16 bytes"
@@ -60,6 +61,11 @@ class HopperServingGemm(Config):
             return "result"
         return "weights" if _may_round(problem) and (self.block_m > 16 or problem.invariant) else "sums"
 
+    def synchronous(self, problem: GemmProblem) -> bool:
+        """Whether each warp multiplies on its own, and not each warpgroup."""
+        few = problem.quantised and self.block_m <= 16 and not problem.invariant
+        return few or self.scaling(problem) == "sums"
+
     def group(self, problem: GemmProblem) -> int:
         """How much of a step has one scale for each column."""
         return self.block_k if problem.b_scales in (None, "column") else min(self.block_k, problem.b_group)
@@ -69,9 +75,9 @@ class HopperServingGemm(Config):
         return self.block_m <= FEW_ROWS and problem.dtype == "bfloat16" and not problem.invariant
 
     def registers(self, problem: GemmProblem) -> int:
-        """That a thread needs for its sums and its widened weights."""
-        sums = self.block_m * (1 + self.block_k // self.group(problem) * (self.scaling(problem) == "sums"))
-        return self.block_n * (sums + self.block_k // 2 * problem.quantised) // (32 * self.warps)
+        """That a thread needs, roughly."""
+        sums = self.block_m * (1 + (self.scaling(problem) == "sums"))
+        return 64 + self.block_n * (sums + 32 * problem.quantised) // (32 * self.warps)
 
     def shared_memory(self, problem: GemmProblem) -> int:
         step = self.block_k * (2 * self.block_m + self.block_n * problem.b_bits // 8 + 4 * problem.normed)
@@ -83,41 +89,53 @@ class HopperServingGemm(Config):
             ineligible(problem, arch)
             or self.outside(warps=(4, 8), block_m=powers_of_two(8, 256), block_k=powers_of_two(64, 256))
             or self.outside(block_n=powers_of_two(16 * self.warps * problem.halves, 256))
-            or self.outside(stages=range(1, MAX_STAGES + 1), splits=(1, 2, 4, 8) if self.block_m <= FEW_ROWS else (1,))
+            or self.outside(stages=range(2, MAX_STAGES + 1), splits=(1, 2, 4, 8) if self.block_m <= FEW_ROWS else (1,))
             or problem.bad_splits(self.splits, self.block_k)
-            or ("its sums and weights do not fit the registers" if self.registers(problem) > 208 else None)
+            or ("its sums and weights do not fit the registers" if self.registers(problem) > 240 else None)
             or over_shared_memory(self.shared_memory(problem), arch)
         )
 
 
-def filled(config: HopperServingGemm, problem: GemmProblem, arch: Architecture) -> HopperServingGemm:
-    """With as many stages as leave room for the thread blocks that should share an SM."""
-    blocks = cdiv(problem.tiles(config.block_m, config.block_n) * config.splits, arch.units)
-    blocks = min(blocks + (config.splits > 1), max(512 // (config.registers(problem) + 48) * 4 // config.warps, 1), 4)
-    most = min(cdiv(cdiv(problem.k, config.block_k), config.splits), MAX_STAGES)
-    deepest = (replace(config, stages=stages) for stages in range(most, 0, -1))
-    return next(
-        (x for x in deepest if x.shared_memory(problem) <= arch.shared_memory // blocks - KIB),
-        replace(config, stages=2),
-    )
+def _filled(config: HopperServingGemm, problem: GemmProblem, arch: Architecture) -> HopperServingGemm:
+    """With as many stages as help, and leave room for the thread blocks that should share an SM."""
+    load = cdiv(problem.tiles(config.block_m, config.block_n) * config.splits, arch.units)
+    # Clusters do not spread evenly, since each must lie within one GPC.
+    blocks = min(load + (config.splits > 1), 2048 // (config.warps * config.registers(problem)), 2 + (load <= 3))
+    deepest = (replace(config, stages=stages) for stages in range(_USEFUL_STAGES, 2, -1))
+    room = arch.shared_memory // max(blocks, 1) - KIB
+    return next((x for x in deepest if x.shared_memory(problem) <= room), replace(config, stages=2))
+
+
+def _for_few_rows(problem: GemmProblem, arch: Architecture) -> list[HopperServingGemm]:
+    """Tiles whose rows are 128 bytes of weights, or 64 at the least. K is split until the SMs have enough work.
+
+    Plain weights need only one thread block on most SMs. Widening needs two, so that one works while the other waits.
+    """
+    rows, enough = max(power_of_two(problem.m), 8), arch.units * (1.4 if problem.quantised else 0.7)
+    narrow = 64 * problem.halves
+    wide = min(2 * narrow, 256) if problem.quantised and not problem.transpose_b else narrow
+    depth = 256 if problem.b_bits == 4 and problem.transpose_b and rows <= 16 else 128
+    depth = 64 if rows > 16 and problem.quantised else depth
+    tiles = [
+        HopperServingGemm(rows, columns, block_k, splits=splits)
+        for columns in dict.fromkeys((wide, narrow))
+        for block_k in dict.fromkeys((depth, 128, 64))
+        for splits in (1, 2, 4, 8)
+        if splits == 1 or problem.k >= 2 * splits * block_k
+    ]
+    return sorted(tiles, key=lambda x: max(enough - problem.tiles(rows, x.block_n) * x.splits, 0))
 
 
 def ranked(problem: GemmProblem, arch: Architecture) -> list[HopperServingGemm]:
     """Legal configs, the likeliest to be fastest first."""
     if ineligible(problem, arch):
         return []
-    if problem.m > FEW_ROWS:
-        tiles = [HopperServingGemm(rows, 128, 64) for rows in (128, 64, 32)]
+    if problem.m <= FEW_ROWS:
+        tiles = _for_few_rows(problem, arch)
     else:
-        rows = max(power_of_two(problem.m), 8)
-        tiles = [
-            HopperServingGemm(rows, n, k, splits=s)
-            for k in (128, 64)[not problem.quantised :]
-            for n in (128, 64)
-            for s in (8, 4, 2, 1)
-        ]
-        tiles.sort(key=lambda c: problem.tiles(c.block_m, c.block_n) * c.splits > 3.5 * arch.units and c.splits > 1)
+        tiles = [HopperServingGemm(rows, 128, 64) for rows in (128, 64, 32)]
+        tiles.sort(key=lambda x: x.block_m > 64 and problem.tiles(x.block_m, x.block_n) < arch.units)
     if problem.invariant:  # Each group's sum is rounded, so its length must be the same for every M.
         tiles = [tile for tile in tiles if tile.splits == 1 and (tile.block_k == 64 or tile.scaling(problem) != "sums")]
-    configs = [filled(config, problem, arch) for config in tiles]
+    configs = [_filled(config, problem, arch) for config in tiles]
     return [config for config in configs if not config.broken_limit(problem, arch)]

@@ -52,6 +52,10 @@ class Quantized:
     def __init__(self, values: Any, scales: Any, block: Sequence[int | None], zero_points: Any = None) -> None:
         leaves = (jnp.asarray(x) if isinstance(x, np.ndarray | list) else x for x in (values, scales, zero_points))
         vars(self).update(zip(_LEAVES, leaves, strict=True), block=checked_block(block))
+        if (
+            isinstance(self.zero_points, jax.Array) and self.zero_points.dtype == jnp.uint4
+        ):  # Now, and not in each call.
+            vars(self).update(zero_points=self.zero_points.astype(jnp.uint8))
         # Other leaves describe one: the `in_axes` of `vmap`, or shardings.
         if hasattr(self.values, "dtype"):
             self.check()

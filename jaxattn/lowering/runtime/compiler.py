@@ -141,8 +141,8 @@ def _own_stages(launch: Launch) -> Iterator[None]:
             emit, copy = stages["ptx"], "cp.async.cg.shared.global"
             stages["ptx"] = lambda *inputs: emit(*inputs).replace(f"{copy} ", f"{copy}.L2::{L2_LINE}B ")
         if stages and (blocks := dict(launch.options).get("cluster", 1)) > 1:  # Its own clusters share each tensor.
-            lone, threads = stages["ptx"], "\n.reqntid "
-            stages["ptx"] = lambda *inputs: lone(*inputs).replace(threads, f"\n.reqnctapercluster {blocks}{threads}")
+            lone, shape = stages["ptx"], f"\n.explicitcluster\n.reqnctapercluster {blocks}, 1, 1\n.reqntid "
+            stages["ptx"] = lambda *inputs: lone(*inputs).replace("\n.reqntid ", shape)
         if stages and _for_cuda_12(launch.arch):  # The backend of an older chip has the older assembler.
             older = make_backend(GPUTarget("cuda", 80, 32))
             stages["cubin"] = lambda ptx, metadata: older.make_cubin(ptx, metadata, options, sm)

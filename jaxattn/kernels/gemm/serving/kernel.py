@@ -6,6 +6,7 @@ from triton.experimental.gluon import language as gl
 from jaxattn.kernels import cluster
 from jaxattn.kernels.gemm.epilogue import Block, cut, fetched, store
 from jaxattn.kernels.gemm.scheduler import Grid, Tile, locate
+from jaxattn.kernels.gemm.serving.factors import Columns
 from jaxattn.kernels.gemm.serving.main_loop import fetch, main_loop, make_queue
 from jaxattn.kernels.gemm.serving.records import Operands
 from jaxattn.kernels.gemm.serving.weights import in_order
@@ -29,6 +30,17 @@ def _own_tile(grid: Grid, plan: gl.constexpr) -> Tile:
         row, column = tile.row, tile.column
     first, stop = split * grid.steps // plan.splits, (split + 1) * grid.steps // plan.splits
     return Tile(gl.to_tensor(0), split, row, grid.m, column, first, stop)
+
+
+@gluon.jit
+def _halves(tile: Tile, scales: gl.tuple, grid: Grid, plan: gl.constexpr) -> tuple:
+    halves = ()
+    for half in gl.static_range(plan.halves):
+        if plan.apart:
+            halves += (Columns(scales[half], tile.column, grid.n),)
+        else:
+            halves += (Columns(scales[half], tile.column + half * grid.n, plan.halves * grid.n),)
+    return halves
 
 
 @gluon.jit
@@ -73,15 +85,15 @@ def multiply(
     NORMED: gl.constexpr = operands.norm_weight is not None
     WIDTH: gl.constexpr = plan.block_n // plan.splits
     layout: gl.constexpr = _result_layout(plan.piece, WIDTH, gl.num_warps())
-    queue = make_queue(operands, plan)
-    for n in range(plan.stages):
-        fetch(queue, n, tile, scales, grid, plan)
+    queue, parts = make_queue(operands, plan), _halves(tile, scales, grid, plan)
+    for n in range(plan.stages - (0 if plan.synchronous else 1)):
+        fetch(queue, n, tile, parts, grid, plan)
     if plan.splits > 1:
         mailboxes = _open_mailboxes(NORMED, plan)
     if plan.piece == plan.block_m:
         block = _block(tile, 0, sources, grid, plan)
 
-    sums, squares = main_loop(queue, tile, scales, grid, plan)
+    sums, squares = main_loop(queue, tile, parts, grid, plan)
     if plan.splits > 1:
         outboxes = _post(mailboxes, sums, squares, plan)
         totals = cluster.collect(mailboxes)

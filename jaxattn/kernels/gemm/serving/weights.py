@@ -15,22 +15,45 @@ from jaxattn.kernels.hopper import product_layout, shared_layout
 
 
 @gluon.constexpr_function
+def _doubling(axis: int, start: int, stop: int) -> list[list[int]]:
+    """The bases of a linear layout that count along one of two axes, in steps of `start`."""
+    return [[0, 1 << bit][:: 1 if axis else -1] for bit in range(start.bit_length() - 1, stop.bit_length() - 1)]
+
+
+@gluon.constexpr_function
+def columns_layout(columns: int, groups: int | None, warps: int, interleaved: int) -> gl.DistributedLinearLayout:
+    """Of a tile's columns, and perhaps several `groups` for each. A thread holds those whose sums it does."""
+    if interleaved == 1:
+        own, lanes, warp = [[8, 0]], _doubling(0, 1, 8), 16
+    else:
+        own, lanes, warp = _doubling(0, 1, interleaved), _doubling(0, interleaved, 8 * interleaved), 8 * interleaved
+    registers = _doubling(1, 1, groups or 1) + own + _doubling(0, warps * warp, columns)
+    rank, bases = 2 if groups else 1, (registers, [[0, 0], [0, 0], *lanes], _doubling(0, warp, warps * warp))
+    registers, lanes, warp_bases = ([base[:rank] for base in each] for each in bases)
+    return gl.DistributedLinearLayout(registers, lanes, warp_bases, [], [columns, groups][:rank])
+
+
+@gluon.constexpr_function
 def _fragments(rows: int, columns: int, warps: int, warp_rows: int, together: int) -> gl.DistributedLinearLayout:
     """Like an MMA's first operand: a warp has `warp_rows` rows at a time, and a thread `together` columns."""
-
-    def doubling(axis: int, start: int, stop: int) -> list[list[int]]:
-        return [[0, 1 << bit][:: 1 if axis else -1] for bit in range(start.bit_length() - 1, stop.bit_length() - 1)]
-
     return gl.DistributedLinearLayout(
-        reg_bases=doubling(1, 1, together)
-        + doubling(0, 8, warp_rows)
-        + doubling(1, 4 * together, columns)
-        + doubling(0, warps * warp_rows, rows),
-        lane_bases=doubling(1, together, 4 * together) + doubling(0, 1, 8),
-        warp_bases=doubling(0, warp_rows, warps * warp_rows),
+        reg_bases=_doubling(1, 1, together)
+        + _doubling(0, 8, warp_rows)
+        + _doubling(1, 4 * together, columns)
+        + _doubling(0, warps * warp_rows, rows),
+        lane_bases=_doubling(1, together, 4 * together) + _doubling(0, 1, 8),
+        warp_bases=_doubling(0, warp_rows, warps * warp_rows),
         block_bases=[],
         shape=[rows, columns],
     )
+
+
+@gluon.jit
+def sums_layout(plan: gl.constexpr) -> gl.constexpr:
+    if plan.synchronous:
+        return gl.NVMMADistributedLayout([2, 0], [gl.num_warps(), 1], [16, 8])
+    else:
+        return product_layout(plan.block_m)
 
 
 @gluon.jit
@@ -79,17 +102,13 @@ def in_order(x: gl.tensor, plan: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def column_numbers(plan: gl.constexpr) -> gl.tensor:
-    """The tile's column that each row of the sums stands for."""
-    row = gl.arange(0, plan.block_n, gl.SliceLayout(1, product_layout(plan.block_m)))
-    if plan.interleaved == 1:
-        return row
-    else:
+def as_rows(x: gl.tensor, plan: gl.constexpr) -> gl.tensor:
+    """From a number for each of the tile's columns, to one for each row of the sums."""
+    if plan.interleaved > 1:
         WARPS: gl.constexpr = gl.num_warps()
-        EXTRA: gl.constexpr = plan.interleaved // 2
-        turn = row // (16 * WARPS)
-        unit = (turn // EXTRA * WARPS + row // 16 % WARPS) * 8 + row % 8
-        return unit * plan.interleaved + turn % EXTRA * 2 + row // 8 % 2
+        parts = x.reshape([plan.block_n // (8 * WARPS * plan.interleaved), WARPS, 8, plan.interleaved // 2, 2])
+        x = parts.permute(0, 3, 1, 4, 2).reshape([plan.block_n])
+    return gl.convert_layout(x, gl.SliceLayout(1, sums_layout(plan)), assert_trivial=True)
 
 
 @gluon.jit
@@ -99,21 +118,22 @@ def _for_each_row(x: gl.tensor, like: gl.tensor, dtype: gl.constexpr) -> gl.tens
 
 @gluon.jit
 def operand(
-    words: gl.tensor, scale: gl.tensor, zero_point: gl.tensor, dtype: gl.constexpr, plan: gl.constexpr
+    words: gl.tensor, factors: gl.tuple, GROUP: gl.constexpr, dtype: gl.constexpr, plan: gl.constexpr
 ) -> gl.tensor:
     """One chunk, less its zero points, and times its scales if they go with the weights."""
     x = _widened(words, dtype, plan)
     OFFSET: gl.constexpr = pairs.offset(plan.format, dtype)
-    if zero_point is not None:
-        x = pairs.subtract(x, _for_each_row(zero_point.to(gl.float32) + OFFSET, x, dtype), dtype)
+    if len(factors.zero_points):
+        x = pairs.subtract(x, _for_each_row(factors.zero_points[GROUP].to(gl.float32) + OFFSET, x, dtype), dtype)
     elif OFFSET != 0:
         x = pairs.subtract(x, pairs.twice(gl.cast(OFFSET, gl.float32), dtype), dtype)
     if plan.scaling == "weights":
+        scale = factors.scales[GROUP]
         wide = widen_scale(scale)
         if scale.dtype == dtype or scale.dtype == gl.uint8:
             x = pairs.multiply(x, _for_each_row(wide, x, dtype), dtype)
         else:  # In two parts, so that a weight is rounded once, and its scale not at all.
             rest = pairs.multiply(x, _for_each_row(wide - wide.to(dtype).to(gl.float32), x, dtype), dtype)
             x = pairs.fma(x, _for_each_row(wide, x, dtype), rest, dtype)
-    layout: gl.constexpr = gl.DotOperandLayout(0, product_layout(plan.block_m), 2)
+    layout: gl.constexpr = gl.DotOperandLayout(0, sums_layout(plan), 2)
     return gl.convert_layout(pairs.unpack(x, dtype), layout, assert_trivial=True)

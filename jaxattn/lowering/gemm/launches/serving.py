@@ -50,6 +50,8 @@ class Product(BaseProduct):
             format=formats.of(weights[0].dtype),
             interleaved=interleaved,
             scaling=config.scaling(problem),
+            dense_scales=problem.b_scales == "group" and not (problem.transpose_b and problem.k % config.block_k),
+            synchronous=config.synchronous(problem),
             piece=config.block_m if config.block_m <= FEW_ROWS else 32,
         )
         a = descriptor(self.operands.a, (problem.m, problem.k), (config.block_m, config.block_k))
