@@ -101,7 +101,7 @@ CASES = {
     "uint4, many rows": Case((140, 136), 288, (S(128, 256, 64, 2, warps=8),), b_format=("uint4", (128, 1))),
     "uint8": Case((9, 80), 24, (S(16, 64, 64, 2),), b_format=("uint8", (64,)), options=T, scale_dtype="bfloat16"),
     "MXFP4": Case(
-        (5, 192), 40, (S(8, 64, 64, 2),), b_format=("float4_e2m1fn", (32,)), options=T, scale_dtype="float8_e8m0fnu"
+        (5, 192), 40, (S(8, 64, 128, 2),), b_format=("float4_e2m1fn", (32,)), options=T, scale_dtype="float8_e8m0fnu"
     ),
     "norm": Case(
         (2, 3, 200), 160, (S(8, 128, 64, 2, 2), H(16, 32)), options=GATED, norm="float32", residual="bfloat16"

@@ -41,19 +41,21 @@ def _offsets(half: Columns, columns: gl.tensor, depth: gl.tensor, k: gl.tensor) 
 @gluon.jit
 def _load(array: gl.tensor, half: Columns, depth: gl.tensor, k: gl.tensor, plan: gl.constexpr) -> tuple:
     GROUPS: gl.constexpr = plan.block_k // plan.group
-    if plan.dense_scales and plan.transpose_b:
-        layout: gl.constexpr = columns_layout(plan.block_n, GROUPS, gl.num_warps(), plan.interleaved)
-        columns = gl.arange(0, plan.block_n, gl.SliceLayout(1, layout))
-        starts = gl.multiple_of(
-            _offsets(half, columns, gl.minimum(depth, k - plan.block_k), k)[:, None], [GROUPS, GROUPS]
-        )
-        tile = gl.load(array + starts + gl.arange(0, GROUPS, gl.SliceLayout(0, layout))[None, :])
-        groups = [x.reshape([plan.block_n]) for x in cut(tile, 1)]
+    RUN: gl.constexpr = plan.scale_run
+    if RUN and plan.transpose_b:
+        layout: gl.constexpr = columns_layout(plan.block_n, RUN, gl.num_warps(), plan.interleaved)
+        columns, groups = gl.arange(0, plan.block_n, gl.SliceLayout(1, layout)), ()
+        for first in gl.static_range(0, GROUPS, RUN):
+            starts = _offsets(half, columns, gl.minimum(depth + first * plan.group, k - RUN * plan.group), k)
+            run = gl.arange(0, RUN, gl.SliceLayout(0, layout))
+            tile = gl.load(array + gl.multiple_of(starts[:, None], [RUN, RUN]) + run[None, :])
+            for piece in gl.static_range(RUN):
+                groups += (cut(tile, 1)[piece].reshape([plan.block_n]),)
     else:
         layout: gl.constexpr = columns_layout(plan.block_n, None, gl.num_warps(), plan.interleaved)
         columns, groups = gl.arange(0, plan.block_n, layout), ()
         for group in gl.static_range(GROUPS):
-            if plan.dense_scales:
+            if RUN:
                 row = array + _group(half.scales, depth + group * plan.group, k) * half.width + half.first
                 groups += (gl.load(row + columns, columns < half.width - half.first),)
             else:

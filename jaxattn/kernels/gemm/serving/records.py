@@ -30,8 +30,8 @@ class Plan(NamedTuple):
     """Neighbouring columns that a thread reads as one integer."""
     scaling: str | None
     """What the scales multiply: the `"result"`, each group's `"sums"`, or the `"weights"`."""
-    dense_scales: bool
-    """Whether a thread's scales are whole, aligned runs in memory: of columns with K first, and otherwise of groups."""
+    scale_run: int
+    """So many scales are read at once: of neighbouring columns with K first, and otherwise groups. 0 takes any layout."""
     synchronous: bool
     """Whether each warp multiplies on its own. With weights from registers, a warpgroup's MMA holds up its warps for
     some 25 cycles however few the rows, which is longer than widening them takes."""

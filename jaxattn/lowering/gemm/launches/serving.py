@@ -1,5 +1,6 @@
 """The launch of the sm90 kernel for few rows or quantised weights."""
 
+import math
 from typing import Any
 
 import jax
@@ -50,7 +51,7 @@ class Product(BaseProduct):
             format=formats.of(weights[0].dtype),
             interleaved=interleaved,
             scaling=config.scaling(problem),
-            dense_scales=problem.b_scales == "group" and not (problem.transpose_b and problem.k % config.block_k),
+            scale_run=self._scale_run(config, interleaved),
             synchronous=config.synchronous(problem),
             piece=config.block_m if config.block_m <= FEW_ROWS else 32,
         )
@@ -67,6 +68,12 @@ class Product(BaseProduct):
             plan=plan,
             **epilogue.arguments,
         )
+
+    def _scale_run(self, config: HopperServingGemm, interleaved: int) -> int:
+        problem, group = self.problem, config.group(self.problem)
+        if problem.b_scales != "group" or (problem.transpose_b and problem.k % group):
+            return 0
+        return math.gcd(config.block_k, problem.k) // group if problem.transpose_b else interleaved
 
     def _weights(self, x: jax.Array, plan: Plan) -> Descriptor:
         height, width = (plan.block_n, plan.block_k)[:: 1 if plan.transpose_b else -1]
