@@ -74,11 +74,12 @@ def tilings(problem: AttentionProblem, arch: Architecture, backward: bool) -> tu
     table = tables.get(arch.name, _SAFE_INSTINCT if arch.wave_size == 64 else tables["gfx1100"])
     width = min(width for width in table if width >= problem.widest)
     chosen = table[width]
-    if problem.itemsize == 4 or problem.bias_itemsize or problem.mask or problem.dropout or problem.score_fn:
+    hungry = problem.itemsize == 4 or problem.bias_itemsize or problem.mask or problem.dropout or problem.score_fn
+    if hungry or (arch.radeon and width > 64 and (problem.irregular or problem.offsets)):
         # These take registers for every score, which only the smallest tiles have to spare.
         # One stage, since Triton's pipeliner fails on a mask.
         smallest = (chosen.query_major[-1]._replace(stages=1),)
-        fields = {**chosen.fields, "waves_per_eu": 0} | ((_APART if backward else _RELOAD) if arch.radeon else {})
+        fields = {**chosen.fields, "waves_per_eu": 0} | (_RELOAD | (_APART if backward else {}) if arch.radeon else {})
         chosen = Tilings(smallest, chosen.key_major[-1:], fields)
     elif not backward and (problem.irregular or problem.offsets):  # These take fewer. It fails on segments too.
         loops = _BOTH if width <= 128 and arch.wave_size == 64 else chosen.query_major

@@ -13,8 +13,8 @@ from jaxattn.configs.tiles import Loop, amd_switches, cdiv, warp_counts
 BLOCKS = (16, 32, 64, 128, 256)
 STAGES = range(1, 6)
 SPLITS = range(1, MAX_SPLITS + 1)
-RELOADED_PART = 64
-"""Channels."""
+RELOADED_BYTES = 128
+"""Of each row, at a time."""
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ def shared_memory(loop: Loop, problem: AttentionProblem, arch: Architecture, bac
     in_registers = asynchronous or (arch.platform == "rocm" and loop.own >= 16 * loop.warps)
     scratch = pairs * max(problem.bias_itemsize, problem.itemsize * (not in_registers))
     if arch.platform == "rocm":  # Here a tile's own rows only pass through on their way to registers.
-        own = loop.own * (RELOADED_PART * problem.itemsize if reload else max(qk, value))
+        own = loop.own * (RELOADED_BYTES if reload else max(qk, value))
         return max(own, buffers * stage + scratch)
     if problem.itemsize == 4 and not problem.exact:  # Each operand is also split into halves.
         scratch += loop.step * max(qk, value)
@@ -204,7 +204,7 @@ def _fitted(
     """Shrinks a tiling to suit fp32, to give more units a program, and to fit shared memory."""
     if problem.itemsize == 4 and arch.platform != "cpu":
         own = 64 if problem.widest <= 128 and not problem.exact else 32
-        loop = Loop(min(loop.own, own), min(loop.step, 32), 4, min(loop.stages, 2))
+        loop = Loop(min(loop.own, own), min(loop.step, 16 if arch.radeon else 32), 4, min(loop.stages, 2))
     if _crowded(problem, arch):
         loop = _FEW_SCORES
     if loop.own > 64 and (tiles(loop.own) < arch.units or tiles(64) == tiles(loop.own)):

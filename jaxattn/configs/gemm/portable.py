@@ -7,7 +7,7 @@ from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.gemm.problem import FEW_ROWS, GemmProblem, estimate
 from jaxattn.configs.selection import Config, over_shared_memory
 from jaxattn.configs.tiles import amd_switches, cdiv, over_registers, power_of_two, powers_of_two, warp_counts
-from jaxattn.formats import FP8, SCALE_BLOCK
+from jaxattn.formats import E2M1, FP8, SCALE_BLOCK
 
 _STAGE_IN_REGISTERS = ("gfx90a", "gfx942", "gfx1100", "gfx1201")
 """These cannot copy straight into shared memory, so one stage of the pipeline needs none."""
@@ -107,7 +107,10 @@ def _tilings(problem: GemmProblem, arch: Architecture) -> list[PortableGemm]:
         return tilings
     if problem.b_bits == 4 or problem.b_group < SCALE_BLOCK:  # Short or narrow blocks of these have too few bytes.
         tilings = [config for config in tilings if config.slices == 1 and config.block_n >= 64]
-    if problem.quantised and problem.m <= 16:  # Widening takes the registers that wider tiles would need.
+    if arch.microscaling and problem.b_dtype == E2M1.name and problem.transpose_b:
+        # gfx950 copies a narrower block to LDS in 4-byte pieces.
+        tilings = [config for config in tilings if config.block_n >= 64 * problem.halves]
+    elif problem.quantised and problem.m <= 16:  # Widening takes the registers that wider tiles would need.
         tilings = [config for config in tilings if config.block_n <= 64]
     if problem.quantised and arch.radeon:
         tilings = [replace(x, stages=1) for x in tilings if x.block_m * x.block_n <= 64 * 64]

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from jaxattn.kernels.attention.portable.products import row_products
-from jaxattn.kernels.attention.portable.rows import load_rows, tensor_start
+from jaxattn.kernels.attention.portable.rows import own_rows, step_rows, tensor_start
 from jaxattn.kernels.attention.portable.statistics import Statistics, load_statistics
 from jaxattn.kernels.attention.records import Params, Tensor
 from jaxattn.kernels.attention.scores import Block, built_in_scores, hide, sloped, user_scores
@@ -41,7 +41,7 @@ def query_rows(
     x: Tensor, WIDTH: tl.constexpr, tile: Tile, params: Params, spec: tl.constexpr, tiling: tl.constexpr
 ) -> tuple:
     head = tensor_start(x, tile.example, params.q_size, tile.head, spec.q_heads, WIDTH)
-    return load_rows(head, tile.start, tile.own_length, tiling.own, spec.q_heads, WIDTH)
+    return own_rows(head, tile, spec.q_heads, WIDTH, tiling)
 
 
 @triton.jit
@@ -51,7 +51,7 @@ def key_rows(
 ) -> tuple:  # fmt: skip
     kv_head = tile.head // (spec.q_heads // spec.kv_heads)
     head = tensor_start(x, tile.example, params.kv_size, kv_head, spec.kv_heads, WIDTH)
-    return load_rows(head, start, tile.other_length, tiling.step, spec.kv_heads, WIDTH)
+    return step_rows(head, start, tile.other_length, spec.kv_heads, WIDTH, tiling, USES=2)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from jaxattn.kernels.attention.portable.block import Inputs, block_gradient, key_rows, query_rows
 from jaxattn.kernels.attention.portable.products import add_product, finite_part, is_finite, row_products
-from jaxattn.kernels.attention.portable.rows import head_start, load_rows, padded, store_rows, zero_rows
+from jaxattn.kernels.attention.portable.rows import head_start, load_rows, padded, read, store_rows, zero_rows
 from jaxattn.kernels.attention.records import Params
 from jaxattn.kernels.attention.scores import (
     Block,
@@ -58,7 +58,7 @@ def attention_repair_grad(
 def _attend(inputs: Inputs, tile: Tile, params: Params, spec: tl.constexpr, tiling: tl.constexpr) -> list:
     rows = tile.start + tl.arange(0, tiling.own)
     peak, total = tl.full([tiling.own], float("-inf"), tl.float32), tl.zeros([tiling.own], tl.float32)
-    acc = zero_rows(inputs.v, tiling.own, spec.value_dim)
+    acc = zero_rows(inputs.v, tiling.own, spec.value_dim, tiling.part)
     for column in range(0, tile.other_length, tiling.step):
         block = _block(column, tile, tiling)
         if _sees(block, tile, params, tiling):
@@ -87,7 +87,7 @@ def _repair_dq(
     if _spoilt(dq, first, stop, spec.q_heads, spec.head_dim, STRIDE):
         for start in range(first, stop, tiling.own):
             tile = tile_at(params, example, head, start, tiling)
-            acc = zero_rows(inputs.k, tiling.own, spec.head_dim)
+            acc = zero_rows(inputs.k, tiling.own, spec.head_dim, tiling.part)
             for column in range(0, tile.other_length, tiling.step):
                 block = _block(column, tile, tiling)
                 if _sees(block, tile, params, tiling):
@@ -113,8 +113,8 @@ def _repair_dkdv(
     spoilt = _spoilt(dk, first, stop, spec.kv_heads, spec.head_dim, STRIDE)
     if spoilt | _spoilt(dv, first, stop, spec.kv_heads, spec.value_dim, STRIDE):
         for column in range(first, stop, tiling.step):
-            dk_acc = zero_rows(inputs.q, tiling.step, spec.head_dim)
-            dv_acc = zero_rows(inputs.d_out, tiling.step, spec.value_dim)
+            dk_acc = zero_rows(inputs.q, tiling.step, spec.head_dim, tiling.part)
+            dv_acc = zero_rows(inputs.d_out, tiling.step, spec.value_dim, tiling.part)
             for turn in range(tl.cdiv(params.q_size, tiling.own) * GROUP):
                 tile = tile_at(params, example, kv_head * GROUP + turn % GROUP, turn // GROUP * tiling.own, tiling)
                 block = _block(column, tile, tiling)
@@ -163,7 +163,7 @@ def _sees(block: Block, tile: Tile, params: Params, tiling: tl.constexpr) -> tl.
 def _add(acc: tl.tuple, weights: tl.tensor, rows: tl.tuple, visible: tl.tensor, spec: tl.constexpr) -> tuple:
     sums = ()
     for i in tl.static_range(len(rows)):
-        so_far, seen, finite = finite_part(acc[i], weights, rows[i], visible)
+        so_far, seen, finite = finite_part(acc[i], weights, read(rows[i]), visible)
         sums += add_product((so_far,), seen, (finite,), spec)
     return sums
 
@@ -173,7 +173,7 @@ def _mend(
     x: tl.tuple, head: tl.tensor, start: tl.tensor, stop: tl.tensor, HEADS: tl.constexpr, WIDTH: tl.constexpr
 ) -> None:
     """Numbers that were not spoilt keep their bits."""
-    old = load_rows(head, start, stop, x[0].shape[0], HEADS, WIDTH)
+    old = load_rows(head, start, stop, x[0].shape[0], HEADS, WIDTH, x[0].shape[1])
     mended = ()
     for i in tl.static_range(len(x)):
         mended += (tl.where(is_finite(old[i]), old[i].to(tl.float32), x[i]),)

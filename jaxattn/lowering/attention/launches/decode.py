@@ -13,7 +13,7 @@ from jaxattn import formats
 from jaxattn.configs.attention.decode import INVARIANT_SHARE, LEAST_SHARE, DecodeAttention, few, for_prompts, reloads
 from jaxattn.configs.attention.decode_problem import Piece, narrowed
 from jaxattn.configs.attention.latent import HopperLatentAttention
-from jaxattn.configs.attention.portable import RELOADED_PART
+from jaxattn.configs.attention.portable import RELOADED_BYTES
 from jaxattn.configs.tiles import cdiv, power_of_two
 from jaxattn.kernels.attention.decode.forward import attention_decode
 from jaxattn.kernels.attention.decode.merge import attention_decode_merge
@@ -105,8 +105,8 @@ def _attend(
     if isinstance(config, DecodeAttention):
         kernel, tiling, more = attention_decode, tiling._replace(chiplets=config.chiplets), {}
         if reloads(problem, arch):
-            tiling = tiling._replace(reload=True)
-            keys, values = (x._replace(pieces=narrowed(x.pieces, RELOADED_PART)) for x in (keys, values))
+            tiling, part = tiling._replace(reload=True), RELOADED_BYTES // problem.itemsize
+            keys, values = (x._replace(pieces=narrowed(x.pieces, part)) for x in (keys, values))
         stages = config.compiler_stages(problem, arch)
         options = compiler_options(arch, config.warps, stages, config.waves_per_eu, config.buffer_loads)
         if arch.name == "sm90" and problem.kv_heads > 1 and problem.row_bytes[0] < L2_LINE:

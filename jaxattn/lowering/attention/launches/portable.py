@@ -11,7 +11,7 @@ import numpy as np
 from jaxattn.configs.attention import amd
 from jaxattn.configs.attention.portable import (
     BLOCKS,
-    RELOADED_PART,
+    RELOADED_BYTES,
     Loop,
     PortableAttention,
     PortableAttentionGrad,
@@ -195,10 +195,16 @@ def _qkv(layout: Layout) -> list[Tensor]:
     return [layout.tensor(x) for x in (layout.operands.q, *(cache.rows for cache in layout.operands.kv))]
 
 
+def _reloading(tiling: Tiling, layout: Layout) -> Tiling:
+    return tiling._replace(reload=True, part=RELOADED_BYTES // layout.problem.itemsize)
+
+
 def _blockwise(layout: Layout, loop: Loop, d_out: jax.Array | None, stats: Statistics | None) -> dict[str, Any]:
     q, k, v = _qkv(layout)
     inputs = Inputs(q, k, v, None if d_out is None else layout.tensor(d_out), stats)
     tiling = Tiling(loop.own, loop.step, key_major=False, never_empty=False)
+    if layout.arch.radeon:
+        tiling = _reloading(tiling, layout)
     return {"inputs": inputs, "params": layout.params, "spec": layout.spec, "tiling": tiling}
 
 
@@ -217,7 +223,7 @@ def _walk(
         reverse=config.reverse and not key_major,
     )
     if config.reload:
-        tiling = tiling._replace(reload=True, part=RELOADED_PART)
+        tiling = _reloading(tiling, layout)
     if arch.platform == "rocm":
         tiling = tiling._replace(phases=amd.phases(arch), lane_bits=amd.lane_bits(arch, config.matrix_side))
     schedule = layout.schedule(tiling, splits)
