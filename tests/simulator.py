@@ -139,6 +139,8 @@ def inline_asm(text, constraints="", arguments=(), result_type=None, is_pure=Fal
         return arguments[0]
     if "%tid.x" in text or "prefetch" in text:  # The first takes turns within one role, which here is one thread.
         return None
+    if "never" in text:
+        return None
     if "try_wait" in text:
         barrier, phase = arguments[0].array[0], integer(arguments[1])
         return ROLE.program.wait_until(lambda: barrier.phase != phase)

@@ -78,6 +78,8 @@ class Registry:
     """What the tuner should try, the most promising first. The default is to vary what the rules choose."""
     bucketed: str | None = None
     """A field of the problem whose tuned values also serve the values near them."""
+    retiled: Callable[[Config, Any, Architecture], Config] = lambda config, problem, arch: config
+    """What to run at such a value, given the shipped table's config for its neighbour."""
 
     def family(self, config: Config) -> Family:
         return next(family for family in self.families if isinstance(config, family.config))

@@ -83,7 +83,9 @@ class Tables:
                 entry = entries[tuned]
                 if "config" in entry:
                     try:
-                        yield Choice(stored_config(entry, registry, problem, arch), reason, "tuned")
+                        config = stored_config(entry, registry, problem, arch)
+                        near = folder == SHIPPED and tuned != size
+                        yield Choice(registry.retiled(config, problem, arch) if near else config, reason, "tuned")
                     except (TypeError, ValueError) as error:
                         _warn_once(path, entry, str(error))
 

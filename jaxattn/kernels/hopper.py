@@ -14,3 +14,9 @@ def product_layout(COLUMNS: gl.constexpr, BITS: gl.constexpr = 16) -> gl.constex
 def shared_layout(columns: int, rank: int = 2, bits: int = 16) -> gl.NVMMASharedLayout:
     """With the widest swizzle that a row holds."""
     return gl.NVMMASharedLayout(min(128, columns * bits // 8), bits, rank=rank)
+
+
+@gluon.jit
+def pinned(x: gl.tensor) -> gl.tensor:
+    """A 16-bit `x`, packed into registers here and now. LLVM can neither see through this nor put it off."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=2)

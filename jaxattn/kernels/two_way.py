@@ -42,17 +42,21 @@ def _write(
 
 @triton.jit
 def quantize_two_way(
-    x: tl.tensor, height: tl.tensor, width: tl.tensor, straight: Copy, transposed: Copy, STRAIGHT: tl.constexpr,
+    x: Copy, height: tl.tensor, width: tl.tensor, straight: Copy, transposed: Copy, STRAIGHT: tl.constexpr,
     TRANSPOSED: tl.constexpr, FORMAT: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`x` is `[matrices, height, width]`. Either copy may be None."""
+    """`x` is `[matrices, height, width]`. Either copy may be None, and so may the scales of `x`."""
     across, down = tl.cdiv(width, SCALE_BLOCK), tl.cdiv(height, SCALE_BLOCK)
     band, column_block = tl.program_id(0) // across, tl.program_id(0) % across
     matrix, row_block = (band // down).to(tl.int64), band % down
     rows = Span(row_block, row_block * SCALE_BLOCK + tl.arange(0, SCALE_BLOCK)[:, None], height)
     columns = Span(column_block, column_block * SCALE_BLOCK + tl.arange(0, SCALE_BLOCK)[None, :], width)
-    pointers = x + (matrix * height + rows.indices) * width + columns.indices
-    tile = tl.load(pointers, (rows.indices < height) & (columns.indices < width), 0.0).to(tl.float32)
+    pointers = x.data + (matrix * height + rows.indices) * width + columns.indices
+    tile = casts.widen(tl.load(pointers, (rows.indices < height) & (columns.indices < width), 0.0), FORMAT)
+    tile = tile.to(tl.float32)
+    if x.scales is not None:
+        scales = x.scales + (matrix * height + rows.indices) * across + column_block
+        tile *= casts.widen_scale(tl.load(scales, rows.indices < height, 0))
     if straight is not None:
         _write(straight, matrix, tile, rows, columns, 1, STRAIGHT, FORMAT)
     if transposed is not None:

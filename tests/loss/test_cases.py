@@ -63,7 +63,9 @@ def oracle(x, w, labels, weights, cotangent, *, transpose_w=False, reduction="me
 
 def by_hand(x, w, labels, weights, *, transpose_w=False, reduction="mean", softcap=None, label_smoothing=0, z_loss=0):
     """Plain JAX in the same dtype, which sets the limit on errors."""
-    logits = jax.lax.optimization_barrier(x @ (w.T if transpose_w else w)).astype(FP32)
+    # Left to choose, XLA rounds a product with one column in another way on a GPU.
+    logits = jnp.matmul(x, w.T if transpose_w else w, preferred_element_type=FP32).astype(x.dtype)
+    logits = jax.lax.optimization_barrier(logits).astype(FP32)
     logits = softcap * jnp.tanh(logits / softcap) if softcap else logits
     target = (1 - label_smoothing) * jax.nn.one_hot(labels, logits.shape[-1]) + label_smoothing / logits.shape[-1]
     losses = z_loss * jax.nn.logsumexp(logits, -1) ** 2 - (target * jax.nn.log_softmax(logits)).sum(-1)

@@ -115,6 +115,7 @@ FP8_ERROR = 3 * 2**-3 / 12**0.5 * 0.75
         (((2, 75), 136, 72), {"extras": (*BIASES, "norm_weight", "residual")}, None),
         (((144,), 144, 128), {"extras": ("residual",)}, H(128, 256, 128)),
         (((144,), 144, 256), {"pair": True}, H(128, 128, 128, 3)),
+        (((2, 40), 48, 256), {"pair": True}, H(64, 256, 128, 3)),
         (((20,), 40, 136), {"pair": True, "dtype": "float32"}, None),
     ],
     ids=str,

@@ -113,10 +113,15 @@ def _fastest(problem: DecodeProblem, arch: Architecture) -> DecodeAttention:
     config = _fitted(_preferred(problem, arch), problem, arch)
     programs, tiles = arch.units * _resident(config, problem, arch), problem.tiles(config.block_rows)
     shares = share_count(problem, config.block_rows, config.block_k, programs)
+    even = tiles == 1 or not problem.ragged or problem.kv_size <= _SHORT_CACHE
+    even = even and not problem.packed
+    spare = arch.units // (tiles * problem.lanes(config.block_rows))
+    if even and spare and arch.name == "sm90" and config.warps == 4 and config.block_rows == 16:
+        # One program an SM, with a stage more, keeps as much in flight and leaves half as many parts to merge.
+        config, shares = _fitted(replace(config, stages=4), problem, arch), min(shares, spare * tiles)
     merged = (cdiv(shares, tiles) + 1) * math.prod(problem.packing(config.block_rows)) * problem.value_dim
     config = replace(config, fused_merge=merged <= _FUSED_MERGE)
-    even = tiles == 1 or not problem.ragged or problem.kv_size <= _SHORT_CACHE
-    if even and shares % tiles == 0 and not problem.packed:
+    if even and shares % tiles == 0:
         return replace(config, splits=min(shares // tiles, MAX_SPLITS))
     return replace(config, shares=shares)
 
@@ -190,7 +195,7 @@ def _for_narrow_rows(problem: DecodeProblem) -> DecodeAttention:
     size = sum(problem.row_bytes)
     if size > 128 and problem.key_group:
         return DecodeAttention(16, 128, 4, 3) if problem.kv_size > 2048 else DecodeAttention(16, 32, 2, 4)
-    return DecodeAttention(16, 32 if size > 128 else 64, 2, 3)
+    return DecodeAttention(16, 32 if size > 128 else 64, 2 if size > 64 else 1, 3)
 
 
 def _fitted(config: DecodeAttention, problem: DecodeProblem, arch: Architecture) -> DecodeAttention:

@@ -11,8 +11,8 @@ from jaxattn.configs.attention.problem import AttentionProblem
 from jaxattn.configs.selection import Choice, Config
 from jaxattn.configs.tiles import cdiv
 
-_DECODE_COST = 2
-"""Of a block of 128 rows in the decode kernel, over its cost in this one."""
+_DECODE_COST = 2, 3
+"""Of a block of 128 rows in the decode kernel, over its cost in this one: for 16-bit pages, and for FP8."""
 _SHORT_CACHE = 1024
 """Keys. Up to here, spreading a few tiles over the chip saves less than merging them costs."""
 
@@ -55,7 +55,7 @@ def eligible(problem: DecodeProblem, arch: Architecture) -> bool:
     packed = runs * cdiv(queries * problem.group, BLOCK_Q) * problem.kv_heads
     if problem.kv_size > _SHORT_CACHE:
         tiles = max(tiles, arch.units)
-    return problem.invariant or (queries * problem.group > 64 and tiles <= _DECODE_COST * packed)
+    return problem.invariant or (queries * problem.group > 64 and tiles <= _DECODE_COST[problem.key_group > 0] * packed)
 
 
 def rule(problem: DecodeProblem, arch: Architecture) -> Choice:

@@ -6,6 +6,7 @@ from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.gemm import hopper, portable, serving
 from jaxattn.configs.gemm.problem import FEW_ROWS, GemmProblem
 from jaxattn.configs.selection import Choice, Config
+from jaxattn.formats import SCALE_BLOCK
 
 type GemmConfig = portable.PortableGemm | hopper.HopperGemm | serving.HopperServingGemm
 
@@ -41,6 +42,22 @@ def serving_rule(problem: GemmProblem, arch: Architecture) -> Choice:
     config = serving.ranked(problem, arch)[0]
     load = problem.tiles(config.block_m, config.block_n) * config.splits / arch.units
     return Choice(config, f"the weights are the MMA's first operand; {load:.3g} thread blocks an SM")
+
+
+def retiled(config: Config, problem: GemmProblem, arch: Architecture) -> Config:
+    """Tiles that fill the chip at one M may leave much of it idle at another."""
+    if not isinstance(config, hopper.HopperGemm) or problem.m <= FEW_ROWS:
+        return config
+    best = hopper.ranked(problem, arch)[0]
+    return best if best.time(problem, arch) < 0.95 * config.time(problem, arch) else config
+
+
+def narrows(config: Config | None, problem: GemmProblem) -> bool:
+    """Whether the kernel's epilogue can quantise the results: a warpgroup must hold whole blocks of them."""
+    if not isinstance(config, hopper.HopperGemm) or config.splits > 1 or not config.staged:
+        return False
+    sizes = problem.n // problem.halves, *config.widths(problem, problem.halves)
+    return problem.quantised and problem.out_dtype is None and not any(size % SCALE_BLOCK for size in sizes)
 
 
 def prefer_plain(problem: GemmProblem, arch: Architecture) -> str | None:

@@ -74,6 +74,9 @@ class HopperGemm(Config):
         step = (rows + self.block_n) * self.block_k * problem.itemsizes[0]
         return self.stages * step + self.staged * 2 * rows * 128 + KIB
 
+    def time(self, problem: GemmProblem, arch: Architecture) -> float:
+        return estimate(problem, arch, self.block_m, self.block_n, self.splits, least_rows=64)
+
     def feed_stages(self, problem: GemmProblem) -> int:
         """How many of the epilogue's 16-bit tiles a warpgroup can have on their way through shared memory."""
         whole_pieces = self.block_m >= 64 and self.block_n % (64 * problem.halves) == 0
@@ -110,7 +113,7 @@ def ranked(problem: GemmProblem, arch: Architecture) -> list[HopperGemm]:
     """Legal configs, the likeliest to be fastest first. Each tile comes unsplit, and with its best splits."""
 
     def time(config: HopperGemm) -> float:
-        return estimate(problem, arch, config.block_m, config.block_n, config.splits, least_rows=64)
+        return config.time(problem, arch)
 
     if ineligible(problem, arch):
         return []

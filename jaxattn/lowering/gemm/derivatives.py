@@ -112,9 +112,12 @@ def drop_unused(used: list[bool], *arguments: Any) -> tuple[list[bool], JaxprEqn
     if not any(used):
         return [False] * len(equation.invars), None
     if not used[-1]:
-        count = len(used) - used[::-1].index(True)
+        narrowed = call.options.narrowed  # Each of these is two arrays.
+        count = max(len(used) - used[::-1].index(True) - narrowed, narrowed)
         options = replace(call.options, activation=call.options.activation.first_outputs(count + call.options.joined))
-        equation = equation.replace(outvars=equation.outvars[:count], params={"call": replace(call, options=options)})
+        equation = equation.replace(
+            outvars=equation.outvars[: count + narrowed], params={"call": replace(call, options=options)}
+        )
     return [True] * len(equation.invars), equation
 
 

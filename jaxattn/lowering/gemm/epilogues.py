@@ -42,9 +42,9 @@ def gradient_from_slopes(count: int, dtype: Any) -> Function:
     (cotangent, *slopes), zero = steps.inputs(count + 1), steps.constant(0, "float32")
     outputs = []
     for slope in slopes:
-        product = steps.add("mul", "float32", slope, cotangent)
-        stopped = steps.add("select", "float32", steps.add("eq", "bool", slope, zero), zero, product)
-        outputs.append(steps.add("convert", dtype, stopped))
+        # LLVM would move a later select past the rounding, which then takes a slow instruction for each number.
+        stopped = steps.add("select", "float32", steps.add("eq", "bool", slope, zero), zero, cotangent)
+        outputs.append(steps.add("convert", dtype, steps.add("mul", "float32", slope, stopped)))
     return _function(steps, count + 1, Function.identity(count), outputs)
 
 

@@ -7,9 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxattn import formats
 from jaxattn.formats import SCALE_BLOCK
 from jaxattn.lowering.functions.tracing import Traced
-from jaxattn.lowering.quantize.operands import Quantized
+from jaxattn.lowering.quantize.operands import Quantized, Scheme
+
+NARROWED = Scheme((1, SCALE_BLOCK), formats.E4M3.dtype, formats.E8M0.dtype)
+"""With powers of two for scales, quantising again along the other axis rounds nothing more."""
 
 
 class GemmOperands(NamedTuple):
@@ -57,6 +61,8 @@ class GemmOptions:
     """The norm's."""
     invariant: bool = False
     """Whether a row's bits must not depend on the other rows, or on how many there are."""
+    narrowed: int = 0
+    """The first so many results, once rounded to their dtype, are quantised as `NARROWED`."""
 
     @property
     def halves(self) -> int:
@@ -75,7 +81,7 @@ class GemmOptions:
 
     def bare(self, dtype: Any) -> "GemmOptions":
         """For what goes into the activation."""
-        return replace(self, activation=None, out_dtype=np.dtype(dtype), sources=0, joined=False)
+        return replace(self, activation=None, out_dtype=np.dtype(dtype), sources=0, joined=False, narrowed=0)
 
 
 def unpaired(x: Any) -> tuple[Any, ...]:

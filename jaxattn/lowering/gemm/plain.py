@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxattn.lowering.functions.plain import evaluate
-from jaxattn.lowering.gemm.operands import GemmOperands, GemmOptions, plain_dtype, unpaired
+from jaxattn.lowering.gemm.operands import NARROWED, GemmOperands, GemmOptions, plain_dtype, unpaired
 from jaxattn.lowering.norm.plain import normalise
 from jaxattn.lowering.quantize.operands import Quantized
+from jaxattn.lowering.quantize.plain import quantize
 
 
 def dense(x: Any, dtype: Any) -> jax.Array:
@@ -89,4 +90,8 @@ def _rounded(outputs: Sequence[jax.Array], residual: jax.Array | None, options: 
         first = jnp.concatenate([first, rest.pop(0)], -1)
     if residual is not None:
         first = first.astype(jnp.float32) + residual.astype(jnp.float32)
-    return [result.astype(dtype) for result, dtype in zip([first, *rest], options.dtypes, strict=True)]
+    return narrowed([x.astype(dtype) for x, dtype in zip([first, *rest], options.dtypes, strict=True)], options)
+
+
+def narrowed(results: Sequence[jax.Array], options: GemmOptions) -> list[Any]:
+    return [quantize(x, NARROWED) if i < options.narrowed else x for i, x in enumerate(results)]

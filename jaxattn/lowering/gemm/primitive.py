@@ -19,7 +19,7 @@ from jaxattn.configs.selection import Family, Registry, on_sm90
 from jaxattn.lowering.functions.records import Function, continuous
 from jaxattn.lowering.functions.tracing import Traced
 from jaxattn.lowering.gemm import derivatives, plain, shards
-from jaxattn.lowering.gemm.operands import GemmOperands, GemmOptions, plain_dtype, scale_fields, sizes
+from jaxattn.lowering.gemm.operands import NARROWED, GemmOperands, GemmOptions, plain_dtype, scale_fields, sizes
 from jaxattn.lowering.norm.operands import NormOperands, NormOptions
 from jaxattn.lowering.norm.primitive import forward_op
 from jaxattn.lowering.primitive import Call, Op, Run
@@ -34,6 +34,7 @@ REGISTRY = Registry(
     prefer_plain=rules.prefer_plain,
     candidates=rules.candidates_with_serving,
     bucketed="m",
+    retiled=rules.retiled,
 )
 
 
@@ -50,13 +51,14 @@ class Gemm(Op):
         ad.primitive_transposes[self.primitive] = functools.partial(derivatives.transpose, self)
         partial_eval.dce_rules[self.primitive] = derivatives.drop_unused
 
-    def results(self, operands: GemmOperands, call: Call) -> list[jax.ShapeDtypeStruct]:
+    def results(self, operands: GemmOperands, call: Call) -> list[Any]:
         m, n, _ = sizes(operands, call.options)
         batch = list(call.batch(operands))
         for axis in call.options.summed:
             batch[axis] = 1
         kinds = zip(call.options.widths(n), call.options.dtypes, strict=True)
-        return [jax.ShapeDtypeStruct((*batch, m, width), dtype) for width, dtype in kinds]
+        results = [jax.ShapeDtypeStruct((*batch, m, width), dtype) for width, dtype in kinds]
+        return [NARROWED.abstract(x.shape) if i < call.options.narrowed else x for i, x in enumerate(results)]
 
     def problem(self, operands: GemmOperands, call: Call) -> GemmProblem:
         options: GemmOptions = call.options
@@ -93,7 +95,7 @@ class Gemm(Op):
     def comparable(self, call: Call) -> Call:
         """Where an activation or its slope jumps, as ReLU's does, the order of a sum decides the result."""
         activation = call.options.activation and Traced(continuous(call.options.activation.function))
-        return replace(call, options=replace(call.options, activation=activation))
+        return replace(call, options=replace(call.options, activation=activation, narrowed=0))
 
     def axes(self, operands: GemmOperands, call: Call) -> tuple[Any, Axes]:
         return shards.axes(operands, call.options)
@@ -102,8 +104,8 @@ class Gemm(Op):
         return shards.product(operands, call, division, run)
 
     def plain(self, operands: GemmOperands, call: Call) -> list[jax.Array]:
-        results = zip(plain.gemm(_deepened(operands, call), call.options), self.results(operands, call), strict=True)
-        return [jnp.broadcast_to(x, like.shape) for x, like in results]
+        results = plain.gemm(_deepened(operands, call), call.options)
+        return jax.tree.map(lambda x, like: jnp.broadcast_to(x, like.shape), results, self.results(operands, call))
 
     def differentiable_plain(self, operands: GemmOperands, options: GemmOptions, batch_rank: int) -> jax.Array:
         """For `implementation="xla"`. The user's jaxpr runs outside `unbound`, on the mesh that it was traced for."""
@@ -127,13 +129,18 @@ class Gemm(Op):
             isinstance(config, HopperServingGemm) and config.fuses_norm(self.problem(operands, call))
         ):
             operands = _normed(operands, call, arch)
+        if call.options.narrowed and not rules.narrows(config, self.problem(operands, call)):
+            whole = replace(call, options=replace(call.options, narrowed=0))
+            return plain.narrowed(self.kernels(operands, whole, config, arch), call.options)
         deep = _deepened(operands, call)
         product = self.launches(config).Product(
             deep, call.options, call.batch(deep), self.problem(operands, call), arch
         )
-        return [
-            x.reshape(like.shape) for x, like in zip(product.run(config), self.results(operands, call), strict=True)
-        ]
+        return jax.tree.map(lambda x, like: x.reshape(like.shape), product.run(config), self.results(operands, call))
+
+    def can_narrow(self, operands: GemmOperands, call: Call) -> bool:
+        """Whether this call's kernel would quantise its results by itself, on one device."""
+        return rules.narrows(self.choose(operands, call, call.target.likeliest).config, self.problem(operands, call))
 
 
 def _normed(operands: GemmOperands, call: Call, arch: Architecture) -> GemmOperands:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxattn.formats import SCALE_BLOCK
 from jaxattn.lowering.gemm import plain
 from jaxattn.lowering.gemm.operands import GemmOperands, GemmOptions
 from jaxattn.lowering.norm.plain import weighted
@@ -26,6 +27,8 @@ def axes(operands: GemmOperands, options: GemmOptions) -> tuple[Any, Axes]:
     b = matrix(operands.weights[0], ("k", "n"), options.transpose_b)
     # A joined result is the longest along n, and twice as long as the weights.
     grain = 2 * b.grains.get("n", 1) if options.joined else options.halves // len(operands.weights)
+    if options.narrowed:  # A shard holds whole blocks of the results too.
+        grain = SCALE_BLOCK * (2 if options.joined else options.halves // len(operands.weights))
     out = Axes(("m", "n"), summed=("k",), grains={"n": grain})
     return GemmOperands(a, b, Axes(("n",)), Axes(), Axes(("m", "n")), Axes(("m", "n")), Axes(("k",))), out
 
@@ -44,7 +47,7 @@ def product(operands: GemmOperands, call: Call, division: Division, run: Run) ->
         first, *rest = plain.activated([paired(totals[0], division)] if halves_apart else totals, operands, options)
     else:
         first, *rest = run(operands, call)
-    return [in_order(first, division) if cut_across and options.joined else first, *rest]
+    return [jax.tree.map(lambda x: in_order(x, division), first) if cut_across and options.joined else first, *rest]
 
 
 def _normed(operands: GemmOperands, options: GemmOptions, division: Division) -> GemmOperands:

@@ -83,8 +83,8 @@ def primal(operands: MlpOperands, options: MlpOptions) -> jax.Array:
     x = products.factors(operands.x, across=1, down=None).across
     up = [products.factors(w, across=None, down=SCALE_BLOCK).down for w in operands.up]
     more = {"bias": as_operand(operands.up_bias), "arrays": operands.arrays, "norm_weight": operands.norm_weight}
-    [hidden] = products.multiply(x, up, products.dtype, options.activation, **more)
-    hidden = products.factors(hidden, across=1, down=None).across
+    [hidden] = products.multiply(x, up, products.dtype, options.activation, narrowed=1, **more)
+    hidden = products.inner_factors(hidden, across=True, down=None).across
     return _down(hidden, products.factors(operands.down, across=None, down=SCALE_BLOCK).down, operands, options)
 
 
@@ -105,7 +105,7 @@ def _forward(primals: MlpOperands, options: MlpOptions) -> tuple[jax.Array, _Kep
     down = products.factors(operands.down, across=SCALE_BLOCK, down=SCALE_BLOCK)
     value, activation = _activated(x.across, [w.down for w in up], operands, options, wanted)
     recomputed = isinstance(activation, _Fused) and len(activation.function.function.outputs) > len(activation.sources)
-    hidden = products.factors(value, across=1, down=1 if wanted.down and not recomputed else None)
+    hidden = products.inner_factors(value, across=True, down=1 if wanted.down and not recomputed else None)
     kept = _Kept(x.down, [w.across for w in up], hidden.down, down.across, activation, wanted)
     return _down(hidden.across, down.down, operands, options), kept
 
@@ -125,7 +125,9 @@ def _activated(
     function, arrays = sloped[0].function, sloped[1]
     smooth = products.fp8 is None and continuous(function) is function
     forward = Traced(epilogues.keeping(function, kept_dtype(products.dtype), inputs=smooth))
-    value, *kept = products.multiply(x, up, products.dtype, forward, bias=as_operand(operands.up_bias), arrays=arrays)
+    value, *kept = products.multiply(
+        x, up, products.dtype, forward, narrowed=1, bias=as_operand(operands.up_bias), arrays=arrays
+    )
     if smooth:
         return value, _Fused(tuple(kept), arrays, Traced(epilogues.gradient_from_inputs(function, products.dtype)))
     return value, _Fused(tuple(kept), (), Traced(epilogues.gradient_from_slopes(len(kept), products.dtype)))
@@ -146,7 +148,7 @@ def _backward(options: MlpOptions, kept: _Kept, cotangent: Any) -> tuple[MlpOper
     dx: Any = None
     d_up = []
     for gradient, weights, like in zip(d_inner, kept.up, wanted.up, strict=True):
-        dz = products.factors(gradient, across=1 if wanted.x else None, down=SCALE_BLOCK if like else None)
+        dz = products.inner_factors(gradient, across=bool(wanted.x), down=SCALE_BLOCK if like else None)
         d_up.append(like and products.weight_gradient(kept.x, dz.down, like))
         if weights is not None:
             [dx] = products.multiply(dz.across, [weights], products.dtype, residual=dx)
@@ -174,6 +176,7 @@ def _through_activation(dy: Factor, kept: _Kept, products: Products) -> tuple[Se
         products.dtype,
         rule.function,
         joined=len(rule.sources) > matrices,
+        narrowed=0 if any(kept.wanted.up_bias) else matrices,  # A bias's gradient sums it unrounded.
         sources=rule.sources,
         arrays=rule.arrays,
     )

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -12,10 +12,11 @@ from jaxattn.configs.selection import Config
 from jaxattn.lowering.functions.tracing import Traced
 from jaxattn.lowering.gemm import plain
 from jaxattn.lowering.gemm.derivatives import usable
-from jaxattn.lowering.gemm.operands import GemmOperands, GemmOptions
+from jaxattn.lowering.gemm.operands import NARROWED, GemmOperands, GemmOptions
 from jaxattn.lowering.gemm.primitive import gemm_op
-from jaxattn.lowering.primitive import sum_to
+from jaxattn.lowering.primitive import Call, sum_to
 from jaxattn.lowering.quantize.operands import Quantized
+from jaxattn.lowering.runtime import target
 from jaxattn.lowering.two_way.operands import TwoWayOptions
 from jaxattn.lowering.two_way.primitive import plain_copies, two_way_op
 from jaxattn.ops.arguments import Implementation
@@ -55,7 +56,18 @@ class Products:
         """Each size is the lines that share a scale in FP8, or None to leave that factor out."""
         if self.fp8 is None or isinstance(x, Quantized) or not (across or down):
             return Factors(Factor(x, False) if across else None, Factor(x, True) if down else None)
-        options = TwoWayOptions(self.fp8, across, down)
+        return self._copies(x, TwoWayOptions(self.fp8, across, down))
+
+    def inner_factors(self, x: Any, *, across: bool, down: int | None) -> Factors:
+        """Of a result that its product may have `narrowed`. The numbers are the same if it has not."""
+        if self.fp8 is None or not (across or down):
+            return self.factors(x, across=across, down=down)
+        options = TwoWayOptions(self.fp8, 1 if across else None, down, NARROWED.scale_dtype)
+        if not isinstance(x, Quantized):
+            return self._copies(x, options)
+        return Factors(Factor(x, False), down and self._copies(x, replace(options, straight=None)).down)
+
+    def _copies(self, x: Any, options: TwoWayOptions) -> Factors:
         if self.implementation == "xla":
             copies = two_way_op.unbound(functools.partial(plain_copies, options=options), x, options, batch_rank=0)
         else:
@@ -71,9 +83,13 @@ class Products:
         *,
         joined: bool = False,
         summed: tuple[int, ...] = (),
+        narrowed: int = 0,
         **more: Any,
-    ) -> list[jax.Array]:
-        """`weights` is one matrix or a pair, and `more` are further `GemmOperands`."""
+    ) -> list[Any]:
+        """`weights` is one matrix or a pair, and `more` are further `GemmOperands`.
+
+        In FP8, the first `narrowed` results are `Quantized` if the kernel can do that.
+        """
         sides = [(x.matrix, x.k_first) for x in (a, *weights)]
         left, *right = usable(sides, self.dtype, bool(summed))
         operands = GemmOperands(left, right[0] if len(right) == 1 else tuple(right), **more)
@@ -92,6 +108,9 @@ class Products:
         rank, config = left.ndim - 2, self.config if activation else None
         if self.implementation == "xla":
             return gemm_op.unbound(functools.partial(plain.gemm, options=options), operands, options, batch_rank=rank)
+        call = Call(None, options, rank, self._unforced, config, target.current())
+        if narrowed and self.fp8 == NARROWED.dtype and gemm_op.can_narrow(operands, call):
+            options = replace(options, narrowed=narrowed)
         return gemm_op(operands, options, batch_rank=rank, implementation=self._unforced, config=config)
 
     def weight_gradient(self, inputs: Factor, cotangent: Factor, like: Any) -> jax.Array:

@@ -19,7 +19,6 @@ from jaxattn.kernels.attention.hopper.matrices import (
     block_at,
     finish,
     finish_outer,
-    pinned,
     row_numbers,
     start_inner,
     start_outer,
@@ -33,7 +32,7 @@ from jaxattn.kernels.attention.records import Params, Schedule
 from jaxattn.kernels.attention.scores import Block, dropped, hide, query_scales, scores
 from jaxattn.kernels.attention.softmax import advance, conclude, decay_of, within_length
 from jaxattn.kernels.attention.tiles import Tile, Walk, block_start, locate
-from jaxattn.kernels.hopper import product_layout
+from jaxattn.kernels.hopper import pinned, product_layout
 from jaxattn.kernels.pipeline import await_full, release, stages
 
 # Warpgroup g waits for its turn at named barrier 12 + g. Triton's own have lower numbers.

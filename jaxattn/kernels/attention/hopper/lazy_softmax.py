@@ -12,11 +12,12 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from jaxattn.kernels.attention.hopper.matrices import as_operand, pinned
+from jaxattn.kernels.attention.hopper.matrices import as_operand
 from jaxattn.kernels.attention.records import Params
 from jaxattn.kernels.attention.scores import Block, dropped
 from jaxattn.kernels.attention.softmax import finite
 from jaxattn.kernels.attention.tiles import LOG2E, Tile
+from jaxattn.kernels.hopper import pinned
 
 PATIENCE = gl.constexpr(32)
 """For so many blocks after a row has moved, its warp looks at the maxima first."""

@@ -125,12 +125,6 @@ def as_operand(x: gl.tensor, parts: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
-def pinned(x: gl.tensor) -> gl.tensor:
-    """A 16-bit `x`, packed into registers here and now. LLVM can neither see through this nor put it off."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=2)
-
-
-@gluon.jit
 def start_outer(acc: gl.tuple, a: gl.tensor, b: gl.tuple) -> tuple:
     """Starts acc + a · b, which takes one place in the MMA queue for each part."""
     started = ()

@@ -33,7 +33,8 @@ def _multiply(
     staging: gl.tuple, EPILOGUE: gl.constexpr, FUNCTION: gl.constexpr, GROUP: gl.constexpr, plan: gl.constexpr,
 ) -> None:  # fmt: skip
     own = Feed(feed.ring, feed.buffers[GROUP : GROUP + 1])
-    outlet = Outlet(inputs, sources.pointers, own, out, staging[GROUP : GROUP + 1])
+    RESULTS: gl.constexpr = len(out) - plan.narrowed
+    outlet = Outlet(inputs, sources.pointers, own, out[:RESULTS], staging[GROUP : GROUP + 1], out[RESULTS:])
     n, stored = 0, 0
     for index in range(gl.program_id(0), grid.total, gl.num_programs(0)):
         tile = locate(index, grid, plan.block_m, plan.block_n)

@@ -13,6 +13,7 @@ from jaxattn.kernels.gemm.hopper.records import (
     Queue,
     Sources,
     first_column,
+    first_row,
     part_scale_pointer,
 )
 from jaxattn.kernels.gemm.scheduler import Grid, Tile, locate
@@ -60,7 +61,9 @@ def feed_rows(sources: gl.tuple, feed: Feed, n: gl.tensor, tile: Tile, grid: Gri
             for i in gl.static_range(len(sources)):
                 barrier = reserve(feed.ring, n, len(feed.buffers) * sources[i].block_type.nbytes)
                 for band in gl.static_range(len(feed.buffers)):
-                    tma.async_load(sources[i], [tile.row + band * ROWS, column], barrier, stage(feed.buffers[band], n))
+                    tma.async_load(
+                        sources[i], [first_row(tile, band, plan), column], barrier, stage(feed.buffers[band], n)
+                    )
                 if gl.num_warps() > 1:  # The threads of a loader that gathers all sign for each item.
                     async_copy.mbarrier_arrive(barrier, increment_count=False)
                 n += 1
@@ -87,7 +90,7 @@ def load(
                 place = [column, depth] if plan.transpose_b else [depth, column]
                 tma.async_load(b[part], place, barrier, part_buffer(queue, n, part, plan))
             for band in gl.static_range(len(queue.a)):
-                row, buffer = tile.row + band * ROWS, stage(queue.a[band], n)
+                row, buffer = first_row(tile, band, plan), stage(queue.a[band], n)
                 if plan.block_m < ROWS:  # The other rows hold anything. Their products are never stored.
                     buffer = buffer.slice(0, plan.block_m)
                 tma.async_load(a, [depth, row] if plan.transpose_a else [row, depth], barrier, buffer)

@@ -12,6 +12,7 @@ from jaxattn.kernels.gemm.hopper.records import (
     Queue,
     column_scale_pointers,
     first_column,
+    first_row,
     numbers,
     part_scale_pointer,
 )
@@ -123,7 +124,7 @@ def _scaled_product(
     for part in gl.static_range(PARTS):
         acc += (_zeros(queue, part, plan),)
         b_pointers += (part_scale_pointer(scales, tile, grid, part, plan),)
-    a_pointers = scale_pointers(scales.a, tile.example, numbers(tile.row + BAND * ROWS, acc[0], 0), grid.m)
+    a_pointers = scale_pointers(scales.a, tile.example, numbers(first_row(tile, BAND, plan), acc[0], 0), grid.m)
     a_next = _step_scales(a_pointers, scales.a, tile.first, grid, plan)
     b_next = [_step_scales(pointer, scales.b[0], tile.first, grid, plan) for pointer in b_pointers]  # type: ignore[var-annotated]
     for step in range(tile.first, tile.stop):

@@ -6,6 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from jaxattn.formats import E4M3, Format
 from jaxattn.kernels.gemm.scales import scale_pointers
 from jaxattn.kernels.gemm.scheduler import Grid, Tile
 from jaxattn.kernels.pipeline import Ring
@@ -43,6 +44,11 @@ class Plan(NamedTuple):
     """The first so many outputs are descriptors, and leave through shared memory. The rest are pointers."""
     prefetch: bool
     """Whether the loader brings a tile's sources into L2 during its main loop."""
+    narrowed: int = 0
+    """The first so many outputs are FP8. Their scales are the last so many."""
+    narrow_format: Format = E4M3
+    overlapping: bool = False
+    """A band that would overhang the last row moves back, and repeats some rows. Filling with zeros is slower."""
 
 
 class Queue(NamedTuple):
@@ -96,6 +102,14 @@ def coordinates(
         return slab, row, column
     else:
         return RAGGED_ROWS, row_stop, slab, RAGGED_ROWS - row_stop + row, column
+
+
+@gluon.jit
+def first_row(tile: Tile, BAND: gl.constexpr, plan: gl.constexpr) -> gl.tensor:
+    row = tile.row + BAND * ROWS
+    if plan.overlapping:
+        row = gl.minimum(row, gl.maximum(tile.row_stop - min(plan.block_m, ROWS), 0))
+    return row
 
 
 @gluon.jit

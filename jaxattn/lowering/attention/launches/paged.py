@@ -15,7 +15,9 @@ from jaxattn.configs.tiles import cdiv
 from jaxattn.kernels.attention.decode.records import Run
 from jaxattn.kernels.attention.description import Visibility
 from jaxattn.kernels.attention.hopper.forward import Overlap
-from jaxattn.kernels.attention.hopper.paged import Loading, attention_paged_sm90
+from jaxattn.kernels.attention.hopper.matrices import RAGGED_ROWS
+from jaxattn.kernels.attention.hopper.page_loaders import Loading
+from jaxattn.kernels.attention.hopper.paged import attention_paged_sm90
 from jaxattn.kernels.attention.hopper.pages import Pages
 from jaxattn.kernels.attention.hopper.query_major import Depths
 from jaxattn.kernels.attention.records import Pairwise, Schedule, Tensor, Tiling
@@ -23,7 +25,7 @@ from jaxattn.lowering.attention import visits
 from jaxattn.lowering.attention.launches import decode
 from jaxattn.lowering.attention.launches.hopper import descriptors
 from jaxattn.lowering.attention.layout import L2_BYTES, Layout
-from jaxattn.lowering.attention.operands import AttentionOperands, Cache, DenseKV
+from jaxattn.lowering.attention.operands import AttentionOperands, Cache, DenseKV, Static
 from jaxattn.lowering.attention.runs import at_places, cut, divided, narrowed_runs, runs_of
 from jaxattn.lowering.runtime.launch import launch
 from jaxattn.lowering.runtime.records import Output
@@ -41,7 +43,7 @@ def forward(layout: Layout, config: HopperPagedAttention) -> list[jax.Array]:
 
 def _prompts(layout: Layout, config: HopperPagedAttention, runs: Run) -> list[jax.Array]:
     problem, units, tiles = layout.problem, layout.arch.units, _tiles(layout, runs)
-    listed, layout = _visits(layout, tiles, config.block_k), decode.in_rows(layout)
+    listed, box, layout = _visits(layout, tiles, config.block_k), _box(layout), decode.in_rows(layout)
     caches, keys, values = decode.caches_of(layout)
     programs, count = min(len(tiles) * problem.q_heads, units), cast(Any, len(tiles))
     if problem.packed and math.prod(layout.batch) == 1:  # The tiles that are left over come last.
@@ -52,13 +54,20 @@ def _prompts(layout: Layout, config: HopperPagedAttention, runs: Run) -> list[ja
     together = max(fitting, problem.group, cdiv(2 * units, cdiv(problem.longest_run, BLOCK_Q)))
     q, examples = layout.tensor(layout.operands.q)
     out, lse = decode.result_arrays(layout)
-    widened = bool(problem.key_group or problem.value_group)
+    warps, registers = (1, 24) if box else (4, 72) if problem.key_group or problem.value_group else (2, 40)
+
+    def copied(cache: Cache) -> Tensor:
+        rows, examples = layout.tensor(cache.rows)
+        return Tensor(descriptors(rows, box, parts(rows.shape[-1]), ragged=True) if box else (), examples)
+
     return launch(
         attention_paged_sm90,
         programs,
         layout.arch,
         {"num_warps": 8},
         q=Tensor(descriptors(q, BLOCK_Q, parts(problem.head_dim), ragged=True), examples),
+        k=copied(layout.operands.kv.k),
+        v=copied(layout.operands.kv.v),
         params=layout.params._replace(pages=Pages(caches, tiles, listed)),
         schedule=Schedule(None, problem.q_heads, count, 1, min(together, problem.q_heads), None, None),
         out=out,
@@ -70,8 +79,8 @@ def _prompts(layout: Layout, config: HopperPagedAttention, runs: Run) -> list[ja
         overlap=Overlap(take_turns=True, lazy_softmax=True),
         keys=Loading(keys, parts(problem.head_dim)),
         values=Loading(values, parts(problem.value_dim)),
-        WARPS=4 if widened else 2,
-        REGISTERS=72 if widened else 40,
+        WARPS=warps,
+        REGISTERS=registers,
     )[: 1 + len(lse)]
 
 
@@ -96,6 +105,15 @@ def _visits(layout: Layout, tiles: jax.Array, block_k: int) -> Pairwise | None:
     )
     tiling = Tiling(BLOCK_Q, block_k, key_major=False, never_empty=True)
     return layout.pairwise(visits.visit_list(*replace(layout, operands=dense).classify(tiling), tiling))
+
+
+def _box(layout: Layout) -> int:
+    """The rows that the copy engine takes at a time, or 0 if it cannot bring these pages."""
+    (kv, visibility), problem = layout.operands[1:3], layout.problem
+    box, lower = math.gcd(problem.page_size, 64), visibility.lower
+    long_window = lower is None or (isinstance(lower, Static) and -lower.value >= box)
+    addressable = math.prod(kv.k.rows.shape[:-2]) < RAGGED_ROWS.value > math.prod(kv.v.rows.shape[:-2])
+    return box if box >= 16 and long_window and addressable and not any(layout.options.groups) else 0
 
 
 def _tiles(layout: Layout, runs: Run) -> jax.Array:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxattn import formats
 from jaxattn.configs.gemm.hopper import HopperGemm
@@ -30,10 +31,12 @@ class Product(BaseProduct):
         problem, weights, first, halves = self.problem, self.operands.weights, out[0], epilogue.halves
         widths = config.widths(problem, halves)
         grid, rows = self._grid(config, sum(widths), halves), min(config.block_m, ROWS.value)
-        # There is shared memory for one staging buffer, which has one dtype. Halves take the place of slabs.
+        narrowed = self.options.narrowed
+        # There is shared memory for one staging buffer, for one dtype beside FP8. Halves take the place of slabs.
         can_stage = config.staged and (first.shape[2] == grid.n or first.shape[0] == 1)
-        staged = list(itertools.takewhile(lambda x: can_stage and x.dtype == first.dtype, out))
-        chunk = (1, rows, min(widths[-1], 128 // formats.of(first.dtype).nbytes(1)))
+        kinds = (first.dtype, jnp.bfloat16) if narrowed else (first.dtype,)
+        staged = list(itertools.takewhile(lambda x: can_stage and x.dtype in kinds, out))
+        chunks = [(1, rows, min(widths[-1], 128 // formats.of(x.dtype).nbytes(1))) for x in staged]
         feed_stages, sources = config.feed_stages(problem), epilogue.sources
         fed = 0 < len(sources) <= feed_stages and all(x.dtype == sources[0].dtype and x.itemsize == 2 for x in sources)
         plan = Plan(
@@ -49,9 +52,11 @@ class Product(BaseProduct):
             transpose_b=problem.transpose_b,
             column_scales=problem.b_scales == "column",
             together=1 if config.block_n == 256 else halves * len(widths),
-            piece=PIECE.value if fed else epilogue.piece(widths[0]),
+            piece=PIECE.value if fed or narrowed else epilogue.piece(widths[0]),
             staged=len(staged),
             prefetch=fed,
+            narrowed=narrowed,
+            overlapping=type(self) is Product,
         )
 
         def matrix(x: Any, lines: int, size: int, k_first: bool) -> Descriptor:
@@ -70,7 +75,10 @@ class Product(BaseProduct):
                 sources, tuple(descriptor(x, (grid.m, int(grid.n)), (rows, PIECE.value)) for x in sources if fed)
             ),
             grid=grid,
-            out=(*(_destination(x, int(grid.n), chunk) for x in staged), *out[len(staged) :]),
+            out=(
+                *(_destination(x, int(grid.n), chunk) for x, chunk in zip(staged, chunks, strict=True)),
+                *out[len(staged) :],
+            ),
             plan=plan,
             **epilogue.arguments,
         )

@@ -22,7 +22,7 @@ from jaxattn.lowering.functions.elementwise import ROUTINES
 from jaxattn.lowering.functions.records import Function
 from jaxattn.lowering.functions.tracing import loadable
 from jaxattn.lowering.gemm.epilogues import adding_residual
-from jaxattn.lowering.gemm.operands import GemmOperands, GemmOptions, unpaired
+from jaxattn.lowering.gemm.operands import NARROWED, GemmOperands, GemmOptions, unpaired
 from jaxattn.lowering.quantize.operands import Quantized
 from jaxattn.lowering.runtime.batch import example_table
 from jaxattn.lowering.runtime.launch import launch
@@ -89,12 +89,19 @@ class BaseProduct(ABC):
         sources = tuple(jnp.broadcast_to(x, (*self.batch, *x.shape[-2:])) for x in sources)
         return Epilogue(activated, inputs, function, self.problem.halves, sources)
 
-    def run(self, config: GemmConfig) -> list[jax.Array]:
+    def run(self, config: GemmConfig) -> list[Any]:
         """Each result, as `[examples, m, columns]`."""
         problem, n = self.problem, self.problem.n // self.problem.halves
         kinds = zip(self.options.widths(problem.n), self.options.dtypes, strict=True)
         out = tuple(Output((problem.examples, problem.m, width), dtype) for width, dtype in kinds)
         epilogue = self.epilogue()
+        if count := self.options.narrowed:
+            likes = [NARROWED.abstract(x.shape) for x in out[:count]]
+            scales = [Output(x.scales.shape, x.scales.dtype) for x in likes]
+            narrow = [Output(x.shape, x.dtype) for x in likes]
+            arrays = self.multiply(config, epilogue, (*narrow, *out[count:], *scales))
+            pairs = zip(arrays, arrays[len(out) :], strict=False)
+            return [*(Quantized(*pair, NARROWED.block) for pair in pairs), *arrays[count : len(out)]]
         if config.splits == 1 or self.sums_its_splits:
             return self.multiply(config, epilogue, out)
         partials = Output((problem.examples * config.splits, problem.m, problem.n), jnp.float32)
