@@ -104,6 +104,8 @@ def _tilings(problem: GemmProblem, arch: Architecture) -> list[PortableGemm]:
         depth = 128 if problem.quantised else 128 // problem.itemsizes[0]
         tilings = [PortableGemm(rows, columns, depth, warps, stages) for rows, columns, warps in tiles]
     if arch.platform == "cuda":
+        if problem.itemsizes == (2, 2) and problem.m > FEW_ROWS and problem.k >= 4096:
+            return tilings[2:]  # The smallest tiles would wait on L2, where parts of K can fill the chip.
         return tilings
     if problem.b_bits == 4 or problem.b_group < SCALE_BLOCK:  # Short or narrow blocks of these have too few bytes.
         tilings = [config for config in tilings if config.slices == 1 and config.block_n >= 64]
@@ -144,12 +146,20 @@ def _loading_wide(config: PortableGemm, problem: GemmProblem, arch: Architecture
     return config
 
 
+def _deepened(config: PortableGemm, problem: GemmProblem, arch: Architecture) -> PortableGemm:
+    """A thread block that has its SM to itself has only its own stages to hide the wait for memory."""
+    alone = problem.tiles(config.block_m, config.block_n) * config.splits <= arch.units
+    if arch.name != "sm90" or problem.itemsizes != (2, 2) or problem.m <= FEW_ROWS or not alone:
+        return config
+    return _fitted(replace(config, stages=8), problem, arch)
+
+
 def ranked(problem: GemmProblem, arch: Architecture) -> list[PortableGemm]:
     """Legal configs, the likeliest to be fastest first."""
     all_splits: tuple[int, ...] = (1, 2, 4, 8, 16)
     if problem.invariant:  # Tilings differ in the matrix instructions that they compile to, so every M gets one.
         problem, all_splits = replace(problem, m=FEW_ROWS), (1,)
     tilings = [_fitted(config, problem, arch) for config in _tilings(problem, arch)]
-    configs = [replace(config, splits=splits) for config in tilings for splits in all_splits]
+    configs = [_deepened(replace(x, splits=splits), problem, arch) for x in tilings for splits in all_splits]
     legal = [config for config in configs if not config.broken_limit(problem, arch)]
     return sorted(legal, key=lambda c: estimate(problem, arch, c.block_m, c.block_n, c.splits))
