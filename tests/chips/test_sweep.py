@@ -144,7 +144,7 @@ def amd_configs(kind):
             configs |= {job.op.registry.select(job.problem, arch).config for job in jobs}
     unseen = {"waves_per_eu": 0, "buffer_loads": False}
     if kind is DecodeAttention:  # The number of shares follows the shape, and is an argument at run time.
-        unseen |= {"shares": 3, "warps": 4, "stages": 1}
+        unseen |= {"shares": 3, "splits": 0, "warps": 4, "stages": 1}
     elif not WHOLE:
         unseen |= {"splits": 2, "chiplets": 8}
     if kind in (PortableAttention, PortableAttentionGrad):
