@@ -21,9 +21,9 @@ def make_mailbox(SIZE: gl.constexpr, WRITER_WARPS: gl.constexpr, READER_WARPS: g
 
 
 @gluon.jit
-def uniform(x: gl.tensor) -> gl.tensor:
+def uniform(x: gl.tensor, PURE: gl.constexpr = False) -> gl.tensor:
     """Tells ptxas that a warp's threads agree, so that all that follows from `x` can stay in uniform registers."""
-    return gl.inline_asm("redux.sync.max.s32 $0, $1, -1;", "=r,r", [x], gl.int32)
+    return gl.inline_asm("redux.sync.max.s32 $0, $1, -1;", "=r,r", [x], gl.int32, PURE)
 
 
 @gluon.jit

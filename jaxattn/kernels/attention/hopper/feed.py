@@ -11,32 +11,18 @@ from triton.experimental.gluon import language as gl
 
 from jaxattn.kernels.attention.records import Schedule
 from jaxattn.kernels.attention.tiles import deal
-from jaxattn.kernels.pipeline import Ring, await_free, await_full, make_ring, publish, release, stage
+from jaxattn.kernels.mailbox import Mailbox, make_mailbox, receive, send, uniform
 
 
 class Feed(NamedTuple):
     counter: gl.tensor
     """Counts the tiles drawn by all programs; or None, if each takes a fixed share."""
-    ring: Ring
-    places: gl.shared_memory_descriptor
+    mailbox: Mailbox
 
 
 @gluon.jit
 def make_feed(counter: gl.tensor, READER_WARPS: gl.constexpr, DEALER_WARPS: gl.constexpr = 1) -> Feed:
-    places = gl.allocate_shared_memory(gl.int32, [2, 2], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return Feed(counter, make_ring(2, DEALER_WARPS, READER_WARPS), places)
-
-
-@gluon.jit
-def _layout() -> gl.constexpr:
-    """Each thread holds both numbers."""
-    return gl.BlockedLayout([2], [32], [gl.num_warps()], [0])
-
-
-@gluon.jit
-def uniform(x: gl.tensor, PURE: gl.constexpr = False) -> gl.tensor:
-    """Tells ptxas that a warp's threads agree, so that all that follows from `x` can stay in uniform registers."""
-    return gl.inline_asm("redux.sync.max.s32 $0, $1, -1;", "=r,r", [x], gl.int32, PURE)
+    return Feed(counter, make_mailbox(2, DEALER_WARPS, READER_WARPS))
 
 
 @gluon.jit
@@ -54,16 +40,20 @@ def draw(feed: Feed, schedule: Schedule, done: gl.tensor) -> tuple:
 
 @gluon.jit
 def announce(feed: Feed, done: gl.tensor, place: gl.tuple) -> None:
-    await_free(feed.ring, done)
-    stage(feed.places, done).store(gl.where(gl.arange(0, 2, _layout()) == 0, place[0], place[1]))
-    publish(feed.ring, done)
+    send(feed.mailbox, done, place)
 
 
 @gluon.jit
 def follow(feed: Feed, done: gl.tensor) -> tuple:
     """What was announced."""
-    await_full(feed.ring, done)
-    both, which = stage(feed.places, done).load(_layout()), gl.arange(0, 2, _layout())
-    place = uniform(gl.sum(gl.where(which == 0, both, 0), 0)), uniform(gl.sum(gl.where(which == 1, both, 0), 0))
-    release(feed.ring, done)
+    return receive(feed.mailbox, done, 2)
+
+
+@gluon.jit
+def next_place(feed: Feed, schedule: Schedule, done: gl.tensor, DEALER: gl.constexpr) -> tuple:
+    if DEALER:
+        place = draw(feed, schedule, done)
+        announce(feed, done, place)
+    else:
+        place = follow(feed, done)
     return place

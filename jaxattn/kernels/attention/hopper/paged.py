@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from jaxattn.kernels.attention.hopper.feed import announce, draw, follow, make_feed
+from jaxattn.kernels.attention.hopper.feed import announce, follow, make_feed, next_place
 from jaxattn.kernels.attention.hopper.forward import attend
 from jaxattn.kernels.attention.hopper.matrices import allocate, copy, size_of
 from jaxattn.kernels.attention.hopper.page_loaders import Source, copy_pages, gather_rows, widen_rows
@@ -42,11 +42,7 @@ def _load(
             widen_rows(source, walk, buffers, ring, n, spec, tiling, loading)
         n += walk.stop
         done += 1
-        if KEYS:
-            dealt = draw(queues.feed, schedule, done)
-            announce(queues.feed, done, dealt)
-        else:
-            dealt = follow(queues.feed, done)
+        dealt = next_place(queues.feed, schedule, done, KEYS)
 
 
 @gluon.jit

@@ -9,7 +9,6 @@ from jaxattn.kernels.attention.decode.cache import on_no_page
 from jaxattn.kernels.attention.decode.plan import as_tile
 from jaxattn.kernels.attention.decode.records import Caches, Run
 from jaxattn.kernels.attention.decode.results import scaled
-from jaxattn.kernels.attention.hopper.feed import uniform
 from jaxattn.kernels.attention.hopper.matrices import as_rows, store
 from jaxattn.kernels.attention.portable.rows import head_start
 from jaxattn.kernels.attention.records import Params
@@ -17,6 +16,7 @@ from jaxattn.kernels.attention.scores import Block
 from jaxattn.kernels.attention.softmax import normalise, store_lse
 from jaxattn.kernels.attention.tiles import Tile, Walk, banded, block_start, pairwise_start, reach
 from jaxattn.kernels.batch import of_example
+from jaxattn.kernels.mailbox import uniform
 
 
 class Pages(NamedTuple):

@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from jaxattn.kernels.attention.hopper.feed import Feed, announce, draw, follow, make_feed
+from jaxattn.kernels.attention.hopper.feed import Feed, announce, follow, make_feed, next_place
 from jaxattn.kernels.attention.hopper.fp8 import copy_transposed
 from jaxattn.kernels.attention.hopper.matrices import allocate, copy, copy_bias, size_of
 from jaxattn.kernels.attention.records import Params, Schedule, Tensor
@@ -102,11 +102,7 @@ def load(
                 copy(inputs.v, stages(queues.v, n), reserve(queues.v_ring, n, size_of(inputs.v)), *place)
             n += 1
         done += 1
-        if KEYS:
-            dealt = draw(queues.feed, schedule, done)
-            announce(queues.feed, done, dealt)
-        else:
-            dealt = follow(queues.feed, done)
+        dealt = next_place(queues.feed, schedule, done, KEYS)
 
 
 @gluon.jit
