@@ -26,7 +26,7 @@ from jaxattn.lowering.runtime import interpreter, target
 from jaxattn.lowering.runtime.records import TRITON_TYPES, Descriptor
 
 NUMPY_TYPES = {name: dtype for dtype, name in TRITON_TYPES.items()} | {
-    name: np.dtype(name) for name in ("int32", "int64", "uint8", "uint16")
+    name: np.dtype(name) for name in ("int32", "int64", "uint8", "uint16", "uint32")
 }
 ROLE = threading.local()
 

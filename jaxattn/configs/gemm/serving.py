@@ -111,7 +111,7 @@ def _for_few_rows(problem: GemmProblem, arch: Architecture) -> list[HopperServin
 
     Plain weights need only one thread block on most SMs. Widening needs two, so that one works while the other waits.
     """
-    rows, enough = max(power_of_two(problem.m), 8), arch.units * (1.4 if problem.quantised else 0.7)
+    rows, enough = min(max(power_of_two(problem.m), 8), FEW_ROWS), arch.units * (1.4 if problem.quantised else 0.7)
     narrow = 64 * problem.halves
     wide = min(2 * narrow, 256) if problem.quantised and not problem.transpose_b else narrow
     depth = 256 if problem.b_bits == 4 and problem.transpose_b and rows <= 16 else 128
@@ -130,11 +130,9 @@ def ranked(problem: GemmProblem, arch: Architecture) -> list[HopperServingGemm]:
     """Legal configs, the likeliest to be fastest first."""
     if ineligible(problem, arch):
         return []
-    if problem.m <= FEW_ROWS:
-        tiles = _for_few_rows(problem, arch)
-    else:
-        tiles = [HopperServingGemm(rows, 128, 64) for rows in (128, 64, 32)]
-        tiles.sort(key=lambda x: x.block_m > 64 and problem.tiles(x.block_m, x.block_n) < arch.units)
+    tiles = _for_few_rows(problem, arch)
+    if problem.m > FEW_ROWS and problem.tiles(128, 128) >= arch.units:
+        tiles.insert(0, HopperServingGemm(128, 128, 64))
     if problem.invariant:  # Each group's sum is rounded, so its length must be the same for every M.
         tiles = [tile for tile in tiles if tile.splits == 1 and (tile.block_k == 64 or tile.scaling(problem) != "sums")]
     configs = [_filled(config, problem, arch) for config in tiles]

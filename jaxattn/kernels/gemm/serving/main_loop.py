@@ -114,8 +114,7 @@ def _add(
     for group in gl.static_range(plan.block_k // plan.group):
         product = gl.zeros_like(total) if plan.scaling == "sums" else total
         for i in gl.static_range(group * CHUNKS, (group + 1) * CHUNKS):
-            x = rows.slice(i * plan.chunk, plan.chunk, dim=1).permute((1, 0))
-            x = x.load(gl.DotOperandLayout(1, weights.sums_layout(plan), 2))
+            x = weights.inputs(rows.slice(i * plan.chunk, plan.chunk, dim=1), plan)
             product = mma_v2(weights.operand(words[i], own, group, rows.dtype, plan), x, product)
         total = gl.fma(product, widen_scale(own.scales[group])[:, None], total) if plan.scaling == "sums" else product
     return total

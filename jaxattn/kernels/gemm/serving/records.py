@@ -31,7 +31,7 @@ class Plan(NamedTuple):
     scaling: str | None
     """What the scales multiply: the `"result"`, each group's `"sums"`, or the `"weights"`."""
     scale_run: int
-    """So many scales are read at once: of neighbouring columns with K first, and otherwise groups. 0 takes any layout."""
+    """So many scales are read at once: of columns with K first, and otherwise of groups. 0 takes any layout."""
     synchronous: bool
     """Whether each warp multiplies on its own. With weights from registers, a warpgroup's MMA holds up its warps for
     some 25 cycles however few the rows, which is longer than widening them takes."""
