@@ -96,3 +96,25 @@ WHOLE = (None, None)
 def test_bad_arguments(error, message, call):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("inputs", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "int8", "uint8", "int4", "uint4", E2M1])
+def test_every_code_is_widened_exactly(dtype, inputs):
+    codes = np.arange(256, dtype=np.uint8) % (1 << jax.dtypes.itemsize_bits(dtype))
+    weights = Quantized(np.tile(codes, (8, 1)).view(jnp.dtype(dtype)), ONE, WHOLE)
+    got = gemm(np.full((1, 8), 1 / 8, jnp.dtype(inputs)), weights, implementation="triton")
+    np.testing.assert_array_equal(oracle.numbers(got)[0], oracle.numbers(weights)[0])
+
+
+def test_a_norm_and_its_product_on_a_mesh_that_divides_k():
+    x, weight, w = (
+        oracle.operand(0, (4, 128)),
+        oracle.operand(1, (128,)),
+        oracle.operand(2, (128, 16), "uint4", (32, 1)),
+    )
+    mesh = jax.make_mesh((min(jax.device_count(), 2),), ("k",))
+    given = jax.device_put((x, w), (jax.NamedSharding(mesh, jax.P(None, "k")), jax.NamedSharding(mesh, jax.P("k"))))
+    got, plain = (jax.jit(lambda x, w: gemm(x, w, norm_weight=weight, eps=0.1))(*each) for each in (given, (x, w)))
+    assert_accurate("product", got, plain, oracle.gemm(x, w, norm_weight=weight, eps=0.1))

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxattn import HopperGemm, PortableGemm, explain, gemm, quantize
+from jaxattn import HopperGemm, PortableGemm, explain, gemm, mlp, quantize
 from jaxattn.configs.architectures import ARCHITECTURES, architecture
 from jaxattn.configs.candidates import candidates
 from jaxattn.configs.gemm.problem import GemmProblem
@@ -94,3 +94,30 @@ def test_lowers_with_its_gradient(arch, monkeypatch):
     text = lowered_for(arch, jax.jit(jax.grad(loss, (0, 1))), operands(256, 384, 128), monkeypatch).as_text()
     assert text.count("@triton_kernel_call") == 3
     assert "dot_general" not in text and "stablehlo.transpose" not in text
+
+
+def weights_like(k, n, dtype, block, **options):
+    return jax.eval_shape(
+        lambda w: quantize(w, block, dtype=dtype, **options), jax.ShapeDtypeStruct((k, n), "bfloat16")
+    )
+
+
+@pytest.mark.parametrize("dtype", [None, "int8", "uint4"])
+def test_a_decoding_product_is_one_launch(dtype):
+    def layer(x, up, down, norm_weight):
+        return mlp(x, up, down, norm_weight=norm_weight, residual=x)
+
+    x, norm_weight = jax.ShapeDtypeStruct((8, 1, 1024), "bfloat16"), jax.ShapeDtypeStruct((1024,), "bfloat16")
+    shapes = (1024, 6144), (3072, 1024)
+    weights = (weights_like(*x, dtype, (128, 1)) if dtype else jax.ShapeDtypeStruct(x, "bfloat16") for x in shapes)
+    records = explain(layer, x, *weights, norm_weight, arch="sm90")
+    assert [record.kernel for record in records] == ["gemm_serving_sm90"] * 2
+    assert all(record.config.splits > 1 for record in records)
+    assert not any(buffer.zeroed for record in records for buffer in record.launch.buffers)
+
+
+@pytest.mark.lowering("cuda")
+def test_weights_are_widened_while_an_mma_is_in_flight():
+    [record] = explain(gemm, operands(4096, 1, 4096)[0], weights_like(4096, 4096, "int4", (128, 1)), arch="sm90")
+    sass = compiler.compile_launch(record.launch).asm["sass"]
+    assert 2 * sass.count("WARPGROUP.DEPBAR") < sass.count("HGMMA")
