@@ -26,7 +26,7 @@ from jaxattn.lowering.runtime import interpreter, target
 from jaxattn.lowering.runtime.records import TRITON_TYPES, Descriptor
 
 NUMPY_TYPES = {name: dtype for dtype, name in TRITON_TYPES.items()} | {
-    name: np.dtype(name) for name in ("int32", "int64", "uint8", "uint16", "uint32")
+    name: np.dtype(name) for name in ("int32", "int64", "uint8", "uint16")
 }
 ROLE = threading.local()
 
@@ -181,7 +181,7 @@ def pair_assembly(others, text, constraints, arguments, *more, **named):
         word = pair(halves(x[0], np.float16), jnp.bfloat16)
     elif name.endswith("16x2"):
         dtype = jnp.bfloat16 if "bf16" in name else np.float16
-        operation = {"sub": np.subtract, "mul": np.multiply, "fma": lambda a, b, c: a * b + c}[name[:3]]
+        operation = {"sub": np.subtract, "mul": np.multiply}[name[:3]]
         word = pair(operation(*(halves(each, dtype) for each in x)), dtype)
     else:
         return others(text, constraints, arguments, *more, **named)
@@ -230,9 +230,7 @@ class TensorMap:
         return inside, offsets[inside]
 
 
-def async_load(tensor_map, place, barrier, buffer, pred=True):
-    if not integer(pred):
-        return
+def async_load(tensor_map, place, barrier, buffer):
     inside, offsets = tensor_map.box(place)
     block = np.zeros(inside.shape, buffer.array.dtype)
     block[inside] = tensor_map.flat[offsets]
@@ -284,7 +282,7 @@ STAND_INS = {
     ),
     "mbarrier": Language(
         init=lambda barrier, count: barrier.array.fill(Barrier(integer(count))),
-        expect=lambda barrier, size, pred=True: integer(pred) and barrier.array[0].signal(1, integer(size)),
+        expect=lambda barrier, size: barrier.array[0].signal(1, integer(size)),
         wait=lambda barrier, phase: inline_asm("try_wait", arguments=(barrier, phase)),
     ),
     "tma": Language(

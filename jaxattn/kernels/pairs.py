@@ -31,25 +31,18 @@ def twice(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.constexpr_function
-def _instruction(name: str, dtype: tl.dtype, operands: str) -> str:
-    return f"{name}.rn.{'bf16' if dtype.is_bf16() else 'f16'}x2 $0, {operands};"
+def _instruction(name: str, dtype: tl.dtype) -> str:
+    return f"{name}.rn.{'bf16' if dtype.is_bf16() else 'f16'}x2 $0, $1, $2;"
 
 
 @triton.jit
 def subtract(a: tl.tensor, b: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    return tl.inline_asm_elementwise(_instruction("sub", dtype, "$1, $2"), "=r,r,r", [a, b], tl.uint32, True, 1)
+    return tl.inline_asm_elementwise(_instruction("sub", dtype), "=r,r,r", [a, b], tl.uint32, True, 1)
 
 
 @triton.jit
 def multiply(a: tl.tensor, b: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    return tl.inline_asm_elementwise(_instruction("mul", dtype, "$1, $2"), "=r,r,r", [a, b], tl.uint32, True, 1)
-
-
-@triton.jit
-def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    return tl.inline_asm_elementwise(
-        _instruction("fma", dtype, "$1, $2, $3"), "=r,r,r,r", [a, b, c], tl.uint32, True, 1
-    )
+    return tl.inline_asm_elementwise(_instruction("mul", dtype), "=r,r,r", [a, b], tl.uint32, True, 1)
 
 
 @triton.jit

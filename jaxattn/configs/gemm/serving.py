@@ -11,6 +11,8 @@ from jaxattn.configs.tiles import cdiv, power_of_two, powers_of_two
 
 MAX_STAGES = 16
 _USEFUL_STAGES = 6
+_BYTES_IN_FLIGHT = 60 * KIB
+"""For each SM. That keeps memory busy, and more only leaves more to multiply when it is done."""
 
 
 def ineligible(problem: GemmProblem, arch: Architecture) -> str | None:
@@ -82,7 +84,7 @@ class HopperServingGemm(Config):
     def shared_memory(self, problem: GemmProblem) -> int:
         step = self.block_k * (2 * self.block_m + self.block_n * problem.b_bits // 8 + 4 * problem.normed)
         sums = 4 * self.block_n * (self.block_m if self.block_m <= FEW_ROWS else 32)
-        return max(self.stages * step, 2 * sums) + sums * (self.splits > 1) + 3 * KIB
+        return max(self.stages * step, 2 * sums) + (sums + 2 * KIB * problem.normed) * (self.splits > 1) + KIB
 
     def broken_limit(self, problem: GemmProblem, arch: Architecture) -> str | None:
         return (
@@ -98,41 +100,53 @@ class HopperServingGemm(Config):
 
 def _filled(config: HopperServingGemm, problem: GemmProblem, arch: Architecture) -> HopperServingGemm:
     """With as many stages as help, and leave room for the thread blocks that should share an SM."""
-    load = cdiv(problem.tiles(config.block_m, config.block_n) * config.splits, arch.units)
+    total, stages = problem.tiles(config.block_m, config.block_n) * config.splits, _USEFUL_STAGES
     # Clusters do not spread evenly, since each must lie within one GPC.
-    blocks = min(load + (config.splits > 1), 2048 // (config.warps * config.registers(problem)), 2 + (load <= 3))
-    deepest = (replace(config, stages=stages) for stages in range(_USEFUL_STAGES, 2, -1))
-    room = arch.shared_memory // max(blocks, 1) - KIB
+    blocks = cdiv(total, arch.units) + (config.splits > 1)
+    blocks = max(min(blocks, 2048 // (config.warps * config.registers(problem)), 4 if config.block_m <= 16 else 2), 1)
+    if config.block_m <= 16:
+        step = min(total, blocks * arch.units) * config.block_k * config.block_n * problem.b_bits // 8
+        stages = min(max(cdiv(_BYTES_IN_FLIGHT * arch.units, step), 2) + (not config.synchronous(problem)), stages)
+    deepest = (replace(config, stages=count) for count in range(stages, 2, -1))
+    room = (arch.shared_memory + KIB) // blocks - KIB  # The driver keeps one for each thread block.
     return next((x for x in deepest if x.shared_memory(problem) <= room), replace(config, stages=2))
 
 
 def _for_few_rows(problem: GemmProblem, arch: Architecture) -> list[HopperServingGemm]:
-    """Tiles whose rows are 128 bytes of weights, or 64 at the least. K is split until the SMs have enough work.
+    """The widest tile that gives the SMs enough work, with the fewest splits of K that do.
 
     Plain weights need only one thread block on most SMs. Widening needs two, so that one works while the other waits.
+    A step has a fixed cost, so it takes 16 KiB of weights or more.
     """
     rows, enough = min(max(power_of_two(problem.m), 8), FEW_ROWS), arch.units * (1.4 if problem.quantised else 0.7)
-    narrow = 64 * problem.halves
-    wide = min(2 * narrow, 256) if problem.quantised and not problem.transpose_b else narrow
-    depth = 256 if problem.b_bits == 4 and problem.transpose_b and rows <= 16 else 128
-    depth = 64 if rows > 16 and problem.quantised else depth
+    narrow, depth = 64 * problem.halves, 256 if problem.b_bits == 4 and rows <= 16 else 128
+    widths = (2 * narrow, narrow) if problem.quantised else (narrow,)
     tiles = [
         HopperServingGemm(rows, columns, block_k, splits=splits)
-        for columns in dict.fromkeys((wide, narrow))
+        for columns in widths
         for block_k in dict.fromkeys((depth, 128, 64))
         for splits in (1, 2, 4, 8)
         if splits == 1 or problem.k >= 2 * splits * block_k
     ]
+    if not (problem.quantised or problem.transpose_b) and enough <= problem.tiles(rows, 256) <= arch.units:
+        tiles.insert(0, HopperServingGemm(rows, 256, 64))  # Memory is faster in longer runs.
     return sorted(tiles, key=lambda x: max(enough - problem.tiles(rows, x.block_n) * x.splits, 0))
+
+
+def _for_many_rows(problem: GemmProblem, arch: Architecture) -> list[HopperServingGemm]:
+    """Two thread blocks on an SM hide each other's epilogues. One tall one widens half as many weights."""
+    if problem.m <= FEW_ROWS or problem.tiles(128, 128) < arch.units:
+        return []
+    tiles = [HopperServingGemm(128, 128, 64), HopperServingGemm(256, 128, 64, warps=8)]
+    costly = problem.transpose_b or not formats.of(problem.dtypes[1]).integer
+    return tiles[::-1] if costly and problem.m > 512 and problem.tiles(256, 128) >= 2 * arch.units else tiles
 
 
 def ranked(problem: GemmProblem, arch: Architecture) -> list[HopperServingGemm]:
     """Legal configs, the likeliest to be fastest first."""
     if ineligible(problem, arch):
         return []
-    tiles = _for_few_rows(problem, arch)
-    if problem.m > FEW_ROWS and problem.tiles(128, 128) >= arch.units:
-        tiles.insert(0, HopperServingGemm(128, 128, 64))
+    tiles = _for_many_rows(problem, arch) + _for_few_rows(problem, arch)
     if problem.invariant:  # Each group's sum is rounded, so its length must be the same for every M.
         tiles = [tile for tile in tiles if tile.splits == 1 and (tile.block_k == 64 or tile.scaling(problem) != "sums")]
     configs = [_filled(config, problem, arch) for config in tiles]

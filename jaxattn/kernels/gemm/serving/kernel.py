@@ -86,7 +86,7 @@ def multiply(
     WIDTH: gl.constexpr = plan.block_n // plan.splits
     layout: gl.constexpr = _result_layout(plan.piece, WIDTH, gl.num_warps())
     queue, parts = make_queue(operands, plan), _halves(tile, scales, grid, plan)
-    for n in range(plan.stages - (0 if plan.synchronous else 1)):
+    for n in range(gl.minimum(tile.stop - tile.first, plan.stages - (0 if plan.synchronous else 1))):
         fetch(queue, n, tile, parts, grid, plan)
     if plan.splits > 1:
         mailboxes = _open_mailboxes(NORMED, plan)

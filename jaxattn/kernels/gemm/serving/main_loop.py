@@ -62,21 +62,21 @@ def _place(source: tma.tensor_descriptor, tile: Tile, row: gl.tensor, column: gl
 
 @gluon.jit
 def fetch(queue: Queue, n: gl.tensor, tile: Tile, halves: gl.tuple, grid: Grid, plan: gl.constexpr) -> None:
-    """Starts the copies of the tile's step `n`, if it has one, and brings its scales into L2."""
+    """Starts the copies of the tile's step `n`, and brings its scales into L2."""
     PACKED: gl.constexpr = 2 if plan.format.bits == 4 else 1
     sources, buffers, barrier = queue.sources, queue.buffers, stage(queue.full, n)
-    depth, wanted = (tile.first + n) * plan.block_k, tile.first + n < tile.stop
-    mbarrier.expect(barrier, _step_bytes(sources.a, sources.b, sources.norm_weight), wanted)
+    depth = (tile.first + n) * plan.block_k
+    mbarrier.expect(barrier, _step_bytes(sources.a, sources.b, sources.norm_weight))
     for half in gl.static_range(plan.halves):
         row, column = (halves[half].first, depth) if plan.transpose_b else (depth, halves[half].first)
         place = _place(sources.b[half], tile, row, column // PACKED)
-        tma.async_load(sources.b[half], place, barrier, stage(buffers.b[half], n), wanted)
-    tma.async_load(sources.a, _place(sources.a, tile, tile.row, depth), barrier, stage(buffers.a, n), wanted)
+        tma.async_load(sources.b[half], place, barrier, stage(buffers.b[half], n))
+    tma.async_load(sources.a, _place(sources.a, tile, tile.row, depth), barrier, stage(buffers.a, n))
     if sources.norm_weight is not None:
-        tma.async_load(sources.norm_weight, [0, depth], barrier, stage(buffers.norm_weight, n), wanted)
+        tma.async_load(sources.norm_weight, [0, depth], barrier, stage(buffers.norm_weight, n))
     if plan.block_m <= 64 and (plan.scaling == "sums" or plan.scaling == "weights"):
         for half in gl.static_range(plan.halves):
-            factors.prefetch(halves[half], gl.minimum(depth, (tile.stop - 1) * plan.block_k), grid.k, plan)
+            factors.prefetch(halves[half], depth, grid.k, plan)
 
 
 @gluon.jit
@@ -114,7 +114,8 @@ def _add(
     for group in gl.static_range(plan.block_k // plan.group):
         product = gl.zeros_like(total) if plan.scaling == "sums" else total
         for i in gl.static_range(group * CHUNKS, (group + 1) * CHUNKS):
-            x = weights.inputs(rows.slice(i * plan.chunk, plan.chunk, dim=1), plan)
+            x = rows.slice(i * plan.chunk, plan.chunk, dim=1).permute((1, 0))
+            x = x.load(gl.DotOperandLayout(1, weights.sums_layout(plan), 2))
             product = mma_v2(weights.operand(words[i], own, group, rows.dtype, plan), x, product)
         total = gl.fma(product, widen_scale(own.scales[group])[:, None], total) if plan.scaling == "sums" else product
     return total
@@ -173,10 +174,12 @@ def main_loop(queue: Queue, tile: Tile, halves: gl.tuple, grid: Grid, plan: gl.c
             else:
                 total = _start(stage(buffers.a, n), stage(buffers.b[half], n), sums[0], loaded[half], plan)
             sums = sums[1:] + (total,)
-        gl.barrier()
-        fetch(queue, n + AHEAD, tile, halves, grid, plan)
+        if tile.first + n + AHEAD < tile.stop:
+            gl.barrier()
+            fetch(queue, n + AHEAD, tile, halves, grid, plan)
     if not plan.synchronous:
         sums = warpgroup_mma_wait(0, deps=sums + (_nothing(plan),))[: plan.halves]
+    gl.barrier()  # The epilogue takes the queue's memory.
     if plan.scaling == "result":
         for half in gl.static_range(plan.halves):
             sums = sums[1:] + (sums[0] * widen_scale(coming[half].scales[0])[:, None],)

@@ -1,12 +1,8 @@
 """From a step's quantised weights in shared memory to the first operand of an MMA.
 
-That operand has a row for each column of the weights, and a thread holds two neighbours along K in one register.
-Widening is cheapest when their codes lie 16 bits apart.
-
-- With K first in memory, a thread reads `interleaved` columns at once from each of two rows, and takes them all. So the
-  operand's rows, and those of the sums, are the columns in another order.
-- With K last, a thread reads 32 bits of one column. That shuffles K, so `inputs` reads the other operand to match.
-- A warpgroup's MMA reads the other operand itself, so there a thread reads just two neighbours at a time.
+That operand has a row for each column of the weights, and a thread holds neighbours along K in one register. With K
+last in memory those are neighbours there too. With K first, a thread reads `interleaved` columns at once and takes them
+all, so the operand's rows, and those of the sums, are the columns in another order.
 """
 
 from triton.experimental import gluon
@@ -60,78 +56,37 @@ def sums_layout(plan: gl.constexpr) -> gl.constexpr:
         return product_layout(plan.block_m)
 
 
-@gluon.constexpr_function
-def _runs(rows: int, columns: int, warps: int, run: int) -> gl.DistributedLinearLayout:
-    """Every warp holds all of an MMA's second operand, transposed, and a thread has runs of so many columns."""
-    return gl.DistributedLinearLayout(
-        reg_bases=_doubling(1, 1, run) + _doubling(1, 4 * run, columns) + _doubling(0, 8, rows),
-        lane_bases=_doubling(1, run, 4 * run) + _doubling(0, 1, 8),
-        warp_bases=[[0, 0]] * (warps.bit_length() - 1),
-        block_bases=[],
-        shape=[rows, columns],
-    )
-
-
-@gluon.jit
-def _as(buffer: gl.shared_memory_descriptor, BITS: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Bytes, as unsigned integers of so many bits."""
-    if BITS == 8:
-        return buffer
-    else:
-        WIDTH: gl.constexpr = buffer.shape[1] * 8 // BITS
-        dtype: gl.constexpr = gl.uint16 if BITS == 16 else gl.uint32
-        return buffer.reinterpret(dtype, [buffer.shape[0], WIDTH], shared_layout(WIDTH, 2, BITS))
-
-
 @gluon.jit
 def read(buffer: gl.shared_memory_descriptor, plan: gl.constexpr) -> tuple:
-    """For each chunk, its codes in uint32 words."""
+    """For each chunk, the uint32 words that hold the codes of neighbours along K."""
+    BITS: gl.constexpr = plan.format.bits * (2 if plan.transpose_b else plan.interleaved)
+    if BITS == 16:
+        WIDTH: gl.constexpr = buffer.shape[1] // 2
+        buffer = buffer.reinterpret(gl.uint16, [buffer.shape[0], WIDTH], shared_layout(WIDTH))
     if plan.transpose_b:
-        buffer = _as(buffer, 32 if plan.synchronous else 2 * plan.format.bits)
-        words = buffer.load(_fragments(plan.block_n, buffer.shape[1], gl.num_warps(), 16, 1)).to(gl.uint32)
+        words = buffer.load(_fragments(plan.block_n, plan.block_k // 2, gl.num_warps(), 16, 1)).to(gl.uint32)
     else:
-        buffer = _as(buffer, plan.interleaved * plan.format.bits)
         units = buffer.permute((1, 0)).load(_fragments(buffer.shape[1], plan.block_k, gl.num_warps(), 8, 2))
         even, odd = units.to(gl.uint16).reshape([buffer.shape[1], plan.block_k // 2, 2]).split()
         words = pairs.pack(even, odd)
-    return cut(words, words.shape[1] * plan.chunk // plan.block_k)
-
-
-@gluon.jit
-def inputs(rows: gl.shared_memory_descriptor, plan: gl.constexpr) -> gl.tensor:
-    """A chunk of `a`, as the second operand of a warp's MMA."""
-    layout: gl.constexpr = gl.DotOperandLayout(1, sums_layout(plan), 2)
-    if plan.transpose_b:
-        RUN: gl.constexpr = 32 // plan.format.bits
-        x = rows.load(_runs(plan.block_m, plan.chunk, gl.num_warps(), RUN))
-        x = x.reshape([plan.block_m, plan.chunk // (4 * RUN), 4, 2, RUN // 2]).permute(1, 4, 2, 3, 0)
-        return gl.convert_layout(x.reshape([plan.chunk, plan.block_m]), layout, assert_trivial=True)
-    else:
-        return rows.permute((1, 0)).load(layout)
-
-
-@gluon.jit
-def _all_pairs(words: gl.tensor, COUNT: gl.constexpr, dtype: gl.constexpr, plan: gl.constexpr) -> gl.tensor:
-    """Each word's two or four, along new axes that count the lowest bit first."""
-    each = ()
-    for i in gl.static_range(COUNT):
-        each += (pairs.widen(words, i * plan.format.bits, i * plan.format.bits + 16, plan.format, dtype),)
-    return gl.join(each[0], each[1]) if COUNT == 2 else gl.join(gl.join(each[0], each[1]), gl.join(each[2], each[3]))
+    return cut(words, plan.chunk // 2)
 
 
 @gluon.jit
 def _widened(words: gl.tensor, dtype: gl.constexpr, plan: gl.constexpr) -> gl.tensor:
-    WARPS: gl.constexpr = gl.num_warps()
-    if not plan.transpose_b:
-        x = _all_pairs(words, plan.interleaved, dtype, plan)
-        x = x.reshape([words.shape[0] // (8 * WARPS), WARPS, 8, words.shape[1], 2, plan.interleaved // 2])
-        return x.permute(0, 5, 1, 4, 2, 3).reshape([plan.block_n, plan.chunk // 2])
-    elif plan.synchronous:
-        x = _all_pairs(words, 16 // plan.format.bits, dtype, plan)
-        x = x.reshape([plan.block_n, words.shape[1] // 4, 4, 2, 8 // plan.format.bits])
-        return x.permute(0, 1, 4, 3, 2).reshape([plan.block_n, plan.chunk // 2])
+    BITS: gl.constexpr = plan.format.bits
+    if plan.transpose_b:
+        return pairs.widen(words, 0, BITS, plan.format, dtype)
     else:
-        return pairs.widen(words, 0, plan.format.bits, plan.format, dtype)
+        each = ()
+        for i in gl.static_range(plan.interleaved):
+            each += (pairs.widen(words, i * BITS, i * BITS + 16, plan.format, dtype),)
+        x = gl.join(each[0], each[1])
+        if plan.interleaved == 4:
+            x = gl.join(x, gl.join(each[2], each[3]))
+        WARPS: gl.constexpr = gl.num_warps()
+        x = x.reshape([words.shape[0] // (8 * WARPS), WARPS, 8, words.shape[1], 2, plan.interleaved // 2])
+        return x.permute(0, 5, 1, 4, 2, 3).reshape([plan.block_n, words.shape[1]])
 
 
 @gluon.jit
@@ -173,12 +128,6 @@ def operand(
     elif OFFSET != 0:
         x = pairs.subtract(x, pairs.twice(gl.cast(OFFSET, gl.float32), dtype), dtype)
     if plan.scaling == "weights":
-        scale = factors.scales[GROUP]
-        wide = widen_scale(scale)
-        if scale.dtype == dtype or scale.dtype == gl.uint8:
-            x = pairs.multiply(x, _for_each_row(wide, x, dtype), dtype)
-        else:  # In two parts, so that a weight is rounded once, and its scale not at all.
-            rest = pairs.multiply(x, _for_each_row(wide - wide.to(dtype).to(gl.float32), x, dtype), dtype)
-            x = pairs.fma(x, _for_each_row(wide, x, dtype), rest, dtype)
+        x = pairs.multiply(x, _for_each_row(widen_scale(factors.scales[GROUP]), x, dtype), dtype)
     layout: gl.constexpr = gl.DotOperandLayout(0, sums_layout(plan), 2)
     return gl.convert_layout(pairs.unpack(x, dtype), layout, assert_trivial=True)
