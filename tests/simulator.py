@@ -181,7 +181,7 @@ def pair_assembly(others, text, constraints, arguments, *more, **named):
         word = pair(halves(x[0], np.float16), jnp.bfloat16)
     elif name.endswith("16x2"):
         dtype = jnp.bfloat16 if "bf16" in name else np.float16
-        operation = {"sub": np.subtract, "mul": np.multiply}[name[:3]]
+        operation = {"sub": np.subtract, "mul": np.multiply, "fma": lambda a, b, c: a * b + c}[name[:3]]
         word = pair(operation(*(halves(each, dtype) for each in x)), dtype)
     else:
         return others(text, constraints, arguments, *more, **named)

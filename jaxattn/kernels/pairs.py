@@ -32,7 +32,7 @@ def twice(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.constexpr_function
 def _instruction(name: str, dtype: tl.dtype) -> str:
-    return f"{name}.rn.{'bf16' if dtype.is_bf16() else 'f16'}x2 $0, $1, $2;"
+    return f"{name}.rn.{'bf16' if dtype.is_bf16() else 'f16'}x2 $0, $1, $2{', $3' * (name == 'fma')};"
 
 
 @triton.jit
@@ -43,6 +43,11 @@ def subtract(a: tl.tensor, b: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit
 def multiply(a: tl.tensor, b: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return tl.inline_asm_elementwise(_instruction("mul", dtype), "=r,r,r", [a, b], tl.uint32, True, 1)
+
+
+@triton.jit
+def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return tl.inline_asm_elementwise(_instruction("fma", dtype), "=r,r,r,r", [a, b, c], tl.uint32, True, 1)
 
 
 @triton.jit

@@ -106,7 +106,7 @@ CASES = {
     "norm": Case(
         (2, 3, 200), 160, (S(8, 128, 64, 2, 2), H(16, 32)), options=GATED, norm="float32", residual="bfloat16"
     ),
-    "norm, FP8 weights": Case((3, 136), 144, (S(8, 128, 64, 2),), b_format=(FN, (128, 128)), norm="bfloat16"),
+    "norm, FP8 weights": Case((3, 136), 144, (S(32, 128, 64, 2),), b_format=(FN, (128, 128)), norm="bfloat16"),
     "uint4, odd halves": Case((5, 70), 14, (), "float32", b_format=("uint4", (32, 1)), options=GATED),
     "FP8 inputs": Case((20, 140), 24, (), "float32", a_format=(FN, (128,))),
 }

@@ -34,7 +34,7 @@ def ineligible(problem: GemmProblem, arch: Architecture) -> str | None:
 
 def _may_round(problem: GemmProblem) -> bool:
     """Whether scaled weights may be rounded to the dtype of `a`: the result has no more bits, and they fit."""
-    return problem.out_dtype is None and "float16" not in {problem.dtype} - {problem.b_scale_dtype}
+    return problem.out_dtype is None and (problem.dtype == "bfloat16" or problem.b_scale_dtype == "float16")
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ def _offsets(half: Columns, columns: gl.tensor, depth: gl.tensor, k: gl.tensor) 
 
 
 @gluon.jit
-def _load(array: gl.tensor, half: Columns, depth: gl.tensor, k: gl.tensor, plan: gl.constexpr) -> tuple:
+def _load(array: gl.tensor, half: Columns, depth: gl.tensor, k: gl.tensor, plan: gl.constexpr) -> gl.tuple:
     GROUPS: gl.constexpr = plan.block_k // plan.group
     RUN: gl.constexpr = plan.scale_run
     if RUN and plan.transpose_b:
@@ -52,15 +52,15 @@ def _load(array: gl.tensor, half: Columns, depth: gl.tensor, k: gl.tensor, plan:
             for piece in gl.static_range(RUN):
                 groups += (cut(tile, 1)[piece].reshape([plan.block_n]),)
     else:
-        layout: gl.constexpr = columns_layout(plan.block_n, None, gl.num_warps(), plan.interleaved)
-        columns, groups = gl.arange(0, plan.block_n, layout), ()
+        columns = gl.arange(0, plan.block_n, columns_layout(plan.block_n, None, gl.num_warps(), plan.interleaved))
+        groups = ()
         for group in gl.static_range(GROUPS):
             if RUN:
                 row = array + _group(half.scales, depth + group * plan.group, k) * half.width + half.first
                 groups += (gl.load(row + columns, columns < half.width - half.first),)
             else:
                 groups += (gl.load(array + _offsets(half, columns, depth + group * plan.group, k)),)
-    return [as_rows(x, plan) for x in groups]
+    return [as_rows(x, plan) for x in groups]  # type: ignore[var-annotated]
 
 
 @gluon.jit

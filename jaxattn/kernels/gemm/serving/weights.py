@@ -128,6 +128,12 @@ def operand(
     elif OFFSET != 0:
         x = pairs.subtract(x, pairs.twice(gl.cast(OFFSET, gl.float32), dtype), dtype)
     if plan.scaling == "weights":
-        x = pairs.multiply(x, _for_each_row(widen_scale(factors.scales[GROUP]), x, dtype), dtype)
+        scale = factors.scales[GROUP]
+        wide = widen_scale(scale)
+        if plan.format.bits == 4 or scale.dtype == dtype or scale.dtype == gl.uint8:
+            x = pairs.multiply(x, _for_each_row(wide, x, dtype), dtype)
+        else:  # Beside 8 bits a rounded scale would show. Taking it in two parts costs a tenth more time.
+            rest = pairs.multiply(x, _for_each_row(wide - wide.to(dtype).to(gl.float32), x, dtype), dtype)
+            x = pairs.fma(x, _for_each_row(wide, x, dtype), rest, dtype)
     layout: gl.constexpr = gl.DotOperandLayout(0, sums_layout(plan), 2)
     return gl.convert_layout(pairs.unpack(x, dtype), layout, assert_trivial=True)
