@@ -118,6 +118,8 @@ def _tilings(problem: GemmProblem, arch: Architecture) -> list[PortableGemm]:
         tilings = [replace(x, stages=1) for x in tilings if x.block_m * x.block_n <= 64 * 64]
     elif arch.radeon:
         tilings = [replace(x, warps=8) if x.block_m * x.block_n > 64 * 64 else x for x in tilings]
+        if problem.examples * max(problem.m, problem.n) * problem.k * problem.itemsizes[0] >= 2**31:
+            tilings = [x for x in tilings if x.block_m * x.block_n < 128 * 128]  # Addresses then take two registers.
     if problem.itemsizes == (2, 2) and problem.m > 16:
         if arch.name == "gfx950":
             tilings = [replace(config, stages=3) for config in tilings]
