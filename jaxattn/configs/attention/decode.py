@@ -94,7 +94,9 @@ def too_many_steps(problem: DecodeProblem, block_rows: int, block_k: int) -> str
 
 def reloads(problem: DecodeProblem, arch: Architecture) -> bool:
     """Whether a tile's queries are loaded again at every step, because they would spill."""
-    return arch.radeon and (problem.head_dim > 128 or problem.itemsize == 4)
+    # gfx11 holds them twice. Beside FP8 keys they would be reloaded two bytes at a time.
+    most = 64 if arch.name.startswith("gfx11") and not problem.key_group else 128
+    return arch.radeon and (problem.head_dim > most or problem.itemsize == 4)
 
 
 def few_queries(problem: AttentionProblem, arch: Architecture) -> bool:
@@ -180,8 +182,9 @@ def _preferred(problem: DecodeProblem, arch: Architecture) -> DecodeAttention:
         # gfx11 holds each operand of a product twice.
         if arch.name.startswith("gfx11") or (radeon and (width > 128 or problem.key_group or problem.value_group)):
             block_k = 16
+        warps = 2 if radeon and block_k * problem.row_bytes[0] < 16 * 128 else 4  # For 16 bytes a thread
         return DecodeAttention(
-            rows, block_k, 4, 1, 1, 2 if width * problem.itemsize <= 256 and rows == 16 else 1, chiplets, True
+            rows, block_k, warps, 1, 1, 2 if width * problem.itemsize <= 256 and rows == 16 else 1, chiplets, True
         )
     if arch.name == "sm90" and rows == 16 and problem.itemsize == 2 and sum(problem.row_bytes) <= 256:
         return _for_narrow_rows(problem)
