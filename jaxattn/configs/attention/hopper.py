@@ -71,12 +71,14 @@ class HopperAttention(Config):
     def broken_limit(self, problem: AttentionProblem, arch: Architecture) -> str | None:
         qk, value = sum(parts(problem.head_dim)), sum(parts(problem.value_dim))
         registers = value // 2 + self.block_k * 3 // 4
-        stage = self.block_k * (qk + value + self.staged_bias * BLOCK_Q)
+        narrow = self.fp8_operands(problem, arch)
+        qk_bytes, value_bytes = qk * (1 if narrow else 2), 128 if "v" in narrow else 2 * value
+        stage = self.block_k * (qk_bytes + value_bytes + 4 * bool(narrow) + self.staged_bias * 2 * BLOCK_Q)
         return (
             _ineligible(problem, arch, self.staged_bias)
             or self.outside(block_k=(64, 128), q_stages=(1, 2), kv_stages=range(2, 7), splits=portable.SPLITS)
             or (f"its tiles take {registers} registers of {_TILE_REGISTERS}" if registers > _TILE_REGISTERS else None)
-            or over_shared_memory(2 * (self.q_stages * BLOCK_Q * qk + self.kv_stages * stage) + _BARRIERS, arch)
+            or over_shared_memory(self.q_stages * BLOCK_Q * qk_bytes + self.kv_stages * stage + _BARRIERS, arch)
         )
 
 
