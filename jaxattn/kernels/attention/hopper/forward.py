@@ -150,24 +150,26 @@ def _round(
         s = hide_holes(hide(s, params, tile, block, tiling), params, walk, step, block, tiling)
     old = gl.full_like(so_far.peak, float("-inf")) if FIRST else so_far.peak
     if LAZY:
-        p, sums, peak, moved, wary = lazy_advance(s, gain, old, wary, queues.v, params, tile, block, spec)
+        second = step == walk.first + 1
+        p, sums, peak, moved, wary = lazy_advance(s, gain, old, wary, second, queues.v, params, tile, block, spec)
+    elif NARROW:
+        peak, top = fp8.block_shift(s, gain, old if FIRST else so_far.narrow[1], spec)
     else:
-        if NARROW:
-            weights, sums, peak, top = fp8.lifted_advance(s, gain, old if FIRST else so_far.narrow[1], spec)
-            decay = decay_of(old, peak, spec)
-            narrow = (decay, top)
-        else:
-            weights, peak, decay = advance(s, old, tile, spec)
-            sums = thread_sums(weights)
-        weights, moved = dropped(weights, params, tile, block, spec), True
+        weights, peak, decay = advance(s, old, tile, spec)
+        sums, moved = thread_sums(weights), True
+        weights = dropped(weights, params, tile, block, spec)
 
-    # Long since true. Its branch keeps ptxas from waiting for p·v ahead of the exponentials.
+    # Long since true. Its branch keeps ptxas from waiting for p·v ahead of the work above.
     await_full(queues.v_ring, n - 1, begun)
     acc = _finish_values(pv, so_far)
     if begun:
         release(queues.v_ring, n - 1)
-    if not LAZY:
-        p = fp8.packed(weights, queues.v) if NARROW else as_operand(weights, queues.v)
+    if NARROW:  # This p·v is over so soon that adding it up can run between the exponentials.
+        weights, sums = fp8.lifted_weights(s, gain, peak, spec)
+        p, decay = fp8.packed(dropped(weights, params, tile, block, spec), queues.v), decay_of(old, peak, spec)
+        narrow, moved = (decay, top), True
+    elif not LAZY:
+        p = as_operand(weights, queues.v)
     if FIRST:
         result = Progress([gl.zeros_like(part) for part in acc], p, peak, sums, wary, narrow), acc
     else:

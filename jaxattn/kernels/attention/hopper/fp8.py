@@ -58,16 +58,21 @@ def copy_transposed(
 
 
 @gluon.jit
-def lifted_advance(s: gl.tensor, gain: gl.tensor, top: gl.tensor, spec: gl.constexpr) -> tuple:
-    """The weights times 2^`LIFT`, the `thread_sums` of the weights themselves, their shift, and the rows' new maxima.
+def block_shift(s: gl.tensor, gain: gl.tensor, top: gl.tensor, spec: gl.constexpr) -> tuple:
+    """The shift for a block's weights, and the rows' new maxima.
 
     The shift is the block's own maximum, so that one large score, such as a sink's, does not round all others to 0.
     """
     own = maxima(s, gain, spec)
     top = gl.maximum(top, own)
-    shift = gl.maximum(own, top - (_DEPTH if spec.folded else _DEPTH * LN2))
+    return gl.maximum(own, top - (_DEPTH if spec.folded else _DEPTH * LN2)), top
+
+
+@gluon.jit
+def lifted_weights(s: gl.tensor, gain: gl.tensor, shift: gl.tensor, spec: gl.constexpr) -> tuple:
+    """The weights times 2^`LIFT`, and the `thread_sums` of the weights themselves."""
     weights = gl.exp2(exponents(s, gain, shift, spec, LIFT))
-    return weights, thread_sums(weights) * 2.0**-LIFT, shift, top
+    return weights, thread_sums(weights) * 2.0**-LIFT
 
 
 @gluon.jit

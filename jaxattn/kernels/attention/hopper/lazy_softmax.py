@@ -3,7 +3,7 @@
 A row's shift need not be its maximum, only close to it: it moves when a score outgrows it by more than the weights
 have room for. So a warp may take a block's weights with the shifts that it has, and keep them unless their sum shows
 that one should have moved. That needs no maxima, and lets all the arithmetic run between the exponentials, which are
-the slow part. But a wrong guess costs them twice, so a warp whose rows have lately moved looks at the maxima first.
+the slow part. But a wrong guess costs them twice, so a warp whose rows often move looks at the maxima first.
 Both ways give the same bits, so no row's rounding depends on its neighbours.
 """
 
@@ -19,8 +19,8 @@ from jaxattn.kernels.attention.softmax import finite
 from jaxattn.kernels.attention.tiles import LOG2E, Tile
 from jaxattn.kernels.hopper import pinned
 
-PATIENCE = gl.constexpr(32)
-"""For so many blocks after a row has moved, its warp looks at the maxima first."""
+PATIENCE = gl.constexpr(16)
+"""A warp whose rows move more often than once in so many blocks looks at the maxima first."""
 
 
 class Weighed(NamedTuple):
@@ -30,13 +30,13 @@ class Weighed(NamedTuple):
     moved: gl.tensor
     """Whether any of the warp's peaks may have moved."""
     wary: gl.tensor
-    """What is left of the warp's `PATIENCE`."""
+    """Rises by `PATIENCE` with each move, and falls by one with each block."""
 
 
 @gluon.constexpr_function
 def _headroom(dtype: gl.dtype) -> int:
     """In powers of 2. bfloat16 would hold more, but the sums of values need their share of fp32's range."""
-    return 30 if dtype.is_bf16() else 15
+    return 50 if dtype.is_bf16() else 15
 
 
 @gluon.jit
@@ -91,17 +91,21 @@ def _raised(s: gl.tensor, gain: gl.tensor, peak: gl.tensor, HEADROOM: gl.constex
 
 @gluon.jit
 def lazy_advance(
-    s: gl.tensor, gain: gl.tensor, peak: gl.tensor, wary: gl.tensor, values: gl.tuple, params: Params, tile: Tile,
-    block: Block, spec: gl.constexpr,
+    s: gl.tensor, gain: gl.tensor, peak: gl.tensor, wary: gl.tensor, second: gl.tensor, values: gl.tuple,
+    params: Params, tile: Tile, block: Block, spec: gl.constexpr,
 ) -> Weighed:  # fmt: skip
-    """The weights for `values`, and their `thread_sums`. `gain` is positive: one number, or one for each row."""
+    """The weights for `values`, and their `thread_sums`. `gain` is positive: one number, or one for each row.
+
+    A move in a tile's `second` block tells nothing of later ones: a causal first block has few keys, and no sink.
+    """
     HEADROOM: gl.constexpr = _headroom(values[0].dtype)
     top, moved = peak, False
-    if wary > 0:
+    if wary > PATIENCE:
         top = _raised(s, gain, peak, HEADROOM, spec)
         moved = any_positive(top - peak, top - peak)
     p, sums = _weigh(exponents(s, gain, top, spec), values, params, tile, block, spec)
     if any_positive(sums - 0.9 * 2**HEADROOM, gl.where(top == float("-inf"), 1.0, 0.0)):
         top, moved = _raised(s, gain, top, HEADROOM, spec), True
         p, sums = _weigh(exponents(s, gain, top, spec), values, params, tile, block, spec)
-    return Weighed(p, sums, top, moved, gl.where(moved, PATIENCE, wary - 1))
+    wary = gl.where(moved & ~second, gl.minimum(wary + PATIENCE, 4 * PATIENCE), gl.maximum(wary - 1, 0))
+    return Weighed(p, sums, top, moved, wary)
