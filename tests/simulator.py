@@ -188,11 +188,6 @@ def pair_assembly(others, text, constraints, arguments, *more, **named):
     return interpreter.as_tensor(word if any(each.shape for each in arguments) else word[0])
 
 
-def inline_asm_elementwise(text, constraints, arguments, *_, **__):
-    """These only round, or pack numbers into registers."""
-    return arguments[0].to(tl.float8e4nv) if "e4m3x2.f32" in getattr(text, "value", text) else arguments[0]
-
-
 class Mma:
     def __init__(self, a, b, acc, use_acc=True, is_async=False):
         assert is_async
@@ -273,7 +268,7 @@ STAND_INS = {
         full_like=lambda x, value: tl.full(x.shape, value, x.dtype),
         full=lambda shape, value, dtype, layout: tl.full(shape, value, dtype),
         inline_asm=inline_asm,
-        inline_asm_elementwise=inline_asm_elementwise,
+        inline_asm_elementwise=lambda text, constraints, arguments, *_, **__: arguments[0],
         num_warps=lambda: ROLE.warps,
         shared_memory_descriptor=Shared,
         to_tensor=lambda x: tl.cast(x, tl.int32),

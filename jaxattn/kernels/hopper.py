@@ -18,5 +18,6 @@ def shared_layout(columns: int, rank: int = 2, bits: int = 16) -> gl.NVMMAShared
 
 @gluon.jit
 def pinned(x: gl.tensor) -> gl.tensor:
-    """A 16-bit `x`, packed into registers here and now. LLVM can neither see through this nor put it off."""
-    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=2)
+    """`x`, packed into registers here and now. LLVM can neither see through this nor put it off."""
+    BITS: gl.constexpr = x.dtype.primitive_bitwidth
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, is_pure=False, pack=32 // BITS)

@@ -66,7 +66,8 @@ class HopperAttention(Config):
         """As in `PortableAttention`. Each part of the head dim must fill an FP8 instruction."""
         if problem.fp8 != arch.fp8 or problem.head_dim % 16 or min(parts(problem.head_dim)) < 32:
             return ""
-        return "qkv" if problem.fp8_values and problem.value_dim <= 128 and self.block_k == 128 else "qk"
+        fits = problem.value_dim <= 128 and self.block_k == 128 and not problem.dropout
+        return "qkv" if problem.fp8_values and fits else "qk"
 
     def broken_limit(self, problem: AttentionProblem, arch: Architecture) -> str | None:
         qk, value = sum(parts(problem.head_dim)), sum(parts(problem.value_dim))
@@ -166,6 +167,8 @@ def forward_rule(problem: AttentionProblem, arch: Architecture) -> Choice:
         splits=splits,
     )
     config = _improved(config, problem, arch, {"block_k": 128}, {"staged_bias": True}, {"q_stages": 2})
+    if "v" in config.fp8_operands(problem, arch):  # Its steps are short, so the copies must run further ahead.
+        config = _improved(config, problem, arch, {"kv_stages": 4})
     inputs = {"": "16-bit inputs", "qk": "q·k in FP8", "qkv": "q·k and p·v in FP8"}[config.fp8_operands(problem, arch)]
     return Choice(config, f"{inputs} on sm90; {tiles / arch.units:.3g} tiles a unit")
 

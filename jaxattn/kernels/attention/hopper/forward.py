@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 
 from jaxattn.kernels.attention.hopper import fp8
 from jaxattn.kernels.attention.hopper.feed import follow
-from jaxattn.kernels.attention.hopper.lazy_softmax import any_positive, lazy_advance, thread_sums
+from jaxattn.kernels.attention.hopper.lazy_softmax import any_positive, exponents, lazy_advance, thread_sums
 from jaxattn.kernels.attention.hopper.matrices import (
     as_operand,
     as_rows,
@@ -68,7 +68,8 @@ class Progress(NamedTuple):
     sums: gl.tensor
     wary: gl.tensor
     narrow: Sequence
-    """With FP8 values, the decay that `acc` lacks too, and the rows' maxima. Otherwise empty."""
+    """Empty, unless the values are FP8. Then it has the latest block's decay and the rows' maxima; `acc` and `sums`
+    lack both that block and its decay; and `p` holds the weights' exponents."""
 
 
 @gluon.jit
@@ -101,7 +102,12 @@ def _masked_and_scaled(
 
 @gluon.jit
 def _start_values(so_far: Progress, values: gl.tuple) -> tuple:
-    return fp8.start_block(so_far.p, values) if len(so_far.narrow) > 0 else start_outer(so_far.acc, so_far.p, values)
+    """The latest block's p·v, and the sums of all the weights so far."""
+    if len(so_far.narrow) > 0:
+        p, sums = fp8.weigh(so_far.p, values)
+        return fp8.start_block(p, values), so_far.sums * as_rows(so_far.narrow[0], sums)[:, None] + sums
+    else:
+        return start_outer(so_far.acc, so_far.p, values), so_far.sums
 
 
 @gluon.jit
@@ -117,7 +123,7 @@ def _round(
     so_far: Progress, work: Work, step: gl.tensor, queues: Queues, n: gl.tensor, params: Params, spec: gl.constexpr,
     tiling: gl.constexpr, overlap: gl.constexpr, FIRST: gl.constexpr,
 ) -> tuple:  # fmt: skip
-    """Takes in block `n`. For a tile's `FIRST`, also returns the finished accumulator of the tile before."""
+    """Takes in block `n`. For a tile's `FIRST`, also returns the finished accumulator and sums of the tile before."""
     NARROW: gl.constexpr = len(so_far.narrow) > 0
     LAZY: gl.constexpr = overlap.lazy_softmax and not FIRST and not NARROW
     # Whether the queries' FP8 scales go into the gain, where they cost nothing.
@@ -130,7 +136,7 @@ def _round(
         gl.inline_asm(AWAIT_TURN)
     qk = start_inner(work.q, stages(queues.k, n))
     await_full(queues.v_ring, n - 1, begun)
-    pv = _start_values(so_far, stages(queues.v, n - 1))
+    pv, earlier = _start_values(so_far, stages(queues.v, n - 1))
     if overlap.take_turns:
         gl.inline_asm(PASS_TURN)
 
@@ -164,34 +170,33 @@ def _round(
     acc = _finish_values(pv, so_far)
     if begun:
         release(queues.v_ring, n - 1)
-    if NARROW:  # This p·v is over so soon that adding it up can run between the exponentials.
-        weights, sums = fp8.lifted_weights(s, gain, peak, spec)
-        p, decay = fp8.packed(dropped(weights, params, tile, block, spec), queues.v), decay_of(old, peak, spec)
-        narrow, moved = (decay, top), True
+    if NARROW:
+        p, sums = exponents(s, gain, peak, spec, fp8.LIFT), gl.zeros_like(earlier)
+        narrow = (decay_of(old, peak, spec), top)
     elif not LAZY:
         p = as_operand(weights, queues.v)
     if FIRST:
-        result = Progress([gl.zeros_like(part) for part in acc], p, peak, sums, wary, narrow), acc
+        result = Progress([gl.zeros_like(part) for part in acc], p, peak, sums, wary, narrow), acc, earlier
+    elif NARROW:
+        result = Progress(acc, p, peak, earlier, wary, narrow)
     else:
-        earlier = so_far.sums
         if moved:
             if LAZY:
                 decay = decay_of(old, peak, spec)
             earlier *= as_rows(decay, earlier)[:, None]
-            if not NARROW:
-                acc = [part * as_rows(decay, part)[:, None] for part in acc]
+            acc = [part * as_rows(decay, part)[:, None] for part in acc]
         result = Progress(acc, p, peak, earlier + sums, wary, narrow)
     return result
 
 
 @gluon.jit
 def _write(
-    acc: gl.tuple, so_far: Progress, work: Work, results: gl.tuple, params: Params, spec: gl.constexpr,
-    tiling: gl.constexpr,
+    acc: gl.tuple, sums: gl.tensor, so_far: Progress, work: Work, results: gl.tuple, params: Params,
+    spec: gl.constexpr, tiling: gl.constexpr,
 ) -> None:  # fmt: skip
     out, lse = results
     tile, rows = work.tile, row_numbers(work.tile.start, tiling.step)
-    total = gl.convert_layout(gl.sum(so_far.sums, 1), rows.type.layout)
+    total = gl.convert_layout(gl.sum(sums, 1), rows.type.layout)
     if params.pages is None:
         factor = conclude(so_far.peak, total, rows, lse, params, tile, work.walk.slot, spec)
         if len(so_far.narrow) > 0:
@@ -214,11 +219,11 @@ def attend(
     nothing = gl.zeros([tiling.own, tiling.step], gl.float32, product_layout(tiling.step))
     peak = gl.zeros([tiling.own], gl.float32, gl.SliceLayout(1, nothing.type.layout))
     if queues.v[0].dtype.is_fp8():
-        acc, p, narrow = fp8.blank_sums(queues.v), fp8.packed(nothing, queues.v), (peak, peak)
+        blank, p, narrow = fp8.blank_sums(queues.v), nothing, (peak, peak)
     else:
         # Known zeros would be carried round the loop as single halves, and repacking those serialises the MMAs.
-        acc, p, narrow = zeros(queues.v), pinned(as_operand(nothing, queues.v)), ()
-    so_far = Progress(acc, p, peak, thread_sums(nothing), gl.to_tensor(0), narrow)
+        blank, p, narrow = zeros(queues.v), pinned(as_operand(nothing, queues.v)), ()
+    so_far = Progress(blank, p, peak, thread_sums(nothing), gl.to_tensor(0), narrow)
     if overlap.take_turns:
         gl.inline_asm(FIRST_TURN)
 
@@ -226,9 +231,9 @@ def attend(
         last_work, last = work, so_far
         work = _work(dealt, queues, done, params, schedule, spec, tiling)
         await_full(queues.own_ring, done)
-        so_far, finished = _round(last, work, work.walk.first, queues, n, params, spec, tiling, overlap, True)
+        so_far, acc, sums = _round(last, work, work.walk.first, queues, n, params, spec, tiling, overlap, True)
         if n > 0:
-            _write(finished, last, last_work, results, params, spec, tiling)
+            _write(acc, sums, last, last_work, results, params, spec, tiling)
         n += 1
         for step in range(work.walk.first + 1, work.walk.stop):
             so_far = _round(so_far, work, step, queues, n, params, spec, tiling, overlap, False)
@@ -238,8 +243,8 @@ def attend(
         dealt = follow(queues.feed, done)
 
     await_full(queues.v_ring, n - 1)
-    acc = _finish_values(_start_values(so_far, stages(queues.v, n - 1)), so_far)
-    _write(acc, so_far, work, results, params, spec, tiling)
+    pv, sums = _start_values(so_far, stages(queues.v, n - 1))
+    _write(_finish_values(pv, so_far), sums, so_far, work, results, params, spec, tiling)
 
 
 @gluon.jit

@@ -5,6 +5,9 @@ each 16, in the way that the weights' registers are shuffled when a product beco
 
 The units keep only about 14 bits of a running sum, which would lose whole blocks of a long sequence. So each block's
 product starts from zero, and is added up outside them.
+
+The products are so short that the exponentials set the pace. So a block's are put off until the next block's q·k has
+started, and one warpgroup takes them while the other finds its maxima.
 """
 
 import triton
@@ -13,13 +16,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma
 
-from jaxattn.kernels.attention.hopper.lazy_softmax import exponents, maxima, thread_sums
+from jaxattn.kernels.attention.hopper.lazy_softmax import maxima, thread_sums
 from jaxattn.kernels.attention.hopper.matrices import as_rows, finish
 from jaxattn.kernels.attention.portable.rows import tensor_start
 from jaxattn.kernels.attention.records import Tensor
 from jaxattn.kernels.attention.softmax import LN2
 from jaxattn.kernels.batch import of_example
-from jaxattn.kernels.hopper import product_layout
+from jaxattn.kernels.hopper import pinned, product_layout
 
 KEYS = tl.constexpr(128)
 """Of a block."""
@@ -27,10 +30,6 @@ LIFT = gl.constexpr(8)
 """A row's largest weight in a block is 2 to this power, near the top of e4m3's range."""
 _DEPTH = gl.constexpr(32)
 """The most powers of 2 by which a block's shift lies below its row's maximum. The sums grow by as much."""
-_PACK = gl.constexpr(
-    "{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, $5, $4; cvt.rn.satfinite.e4m3x2.f32 b, $7, $6; "
-    "mov.b32 $0, {a, b}; }"
-)
 
 
 @triton.jit
@@ -69,20 +68,14 @@ def block_shift(s: gl.tensor, gain: gl.tensor, top: gl.tensor, spec: gl.constexp
 
 
 @gluon.jit
-def lifted_weights(s: gl.tensor, gain: gl.tensor, shift: gl.tensor, spec: gl.constexpr) -> tuple:
-    """The weights times 2^`LIFT`, and the `thread_sums` of the weights themselves."""
-    weights = gl.exp2(exponents(s, gain, shift, spec, LIFT))
-    return weights, thread_sums(weights) * 2.0**-LIFT
-
-
-@gluon.jit
-def packed(weights: gl.tensor, values: gl.tuple) -> gl.tensor:
-    """In FP8, with each four in the first of their four int32. LLVM would carry bytes round a loop one by one."""
-    ROWS: gl.constexpr = weights.shape[0]
+def weigh(powers: gl.tensor, values: gl.tuple) -> tuple:
+    """From exponents with `LIFT` added: the weights for `values`, and the `thread_sums` of those without it."""
+    ROWS: gl.constexpr = powers.shape[0]
+    weights = gl.exp2(powers)
     shuffled = weights.reshape([ROWS, KEYS // 16, 2, 4, 2]).permute((0, 1, 3, 2, 4)).reshape([ROWS, KEYS])
     layout: gl.constexpr = gl.DotOperandLayout(0, product_layout(values[0].shape[-2], 8), 4)
-    shuffled = gl.convert_layout(shuffled, layout, assert_trivial=True)
-    return gl.inline_asm_elementwise(_PACK, "=r,=r,=r,=r,f,f,f,f", [shuffled], gl.int32, is_pure=False, pack=4)
+    p = gl.convert_layout(shuffled, layout, assert_trivial=True).to(values[0].dtype)
+    return p, pinned(thread_sums(weights)) * 2.0**-LIFT
 
 
 @gluon.jit
@@ -93,11 +86,9 @@ def blank_sums(values: gl.tuple) -> list:
 
 @gluon.jit
 def start_block(p: gl.tensor, values: gl.tuple) -> tuple:
-    p = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [p], values[0].dtype, is_pure=False, pack=4)
     return (warpgroup_mma(p, values[0].permute((1, 0)), blank_sums(values)[0], use_acc=False, is_async=True),)
 
 
 @gluon.jit
 def add_block(acc: gl.tuple, decay: gl.tensor, started: gl.tuple) -> list:
-    """Triton cannot name the weights in a wait, as it does 16-bit ones. So the next must be `packed` after this."""
     return [gl.fma(acc[0], as_rows(decay, acc[0])[:, None], finish(0, deps=started))]
