@@ -89,7 +89,7 @@ def functions() -> Iterator[Listed]:
         return ids[p] == ids[j]
 
     training = functools.partial(Programmed, 2, 8192, 8192, 32, 8, 128, 128, causal=True, grad=True)
-    long = functools.partial(Programmed, 1, 65536, 65536, 8, 8, 128, 128)
+    long = functools.partial(Programmed, 1, 65536, 65536, 4, 4, 128, 128)
     calls = {
         "causal": training(mask_fn=lambda b, h, p, j: j <= p),
         "prefix-256": training(mask_fn=lambda b, h, p, j: (j <= p) | (j < 256)),

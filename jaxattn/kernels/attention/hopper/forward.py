@@ -128,6 +128,8 @@ def _round(
     LAZY: gl.constexpr = overlap.lazy_softmax and not FIRST and not NARROW
     # Whether the queries' FP8 scales go into the gain, where they cost nothing.
     LATE: gl.constexpr = (LAZY or NARROW) and spec.folded and len(work.q_scales) > 0 and params.scores.softcap is None
+    # Whether p·v must give up its registers before the keys' scales can have any.
+    CROWDED: gl.constexpr = NARROW and len(queues.k_scales) > 0
     tile, walk = work.tile, work.walk
     # A program's very first round has no previous block: its p·v multiplies stale data, which goes unread.
     begun = n > 0 if FIRST else True
@@ -143,6 +145,8 @@ def _round(
     block = block_at(tile.head, row_numbers(tile.start, tiling.step), block_start(walk, step, tiling), tiling)
     bias = bias_of(queues, n, params, tile, block, tiling)
     qk = gl.convert_layout(finish(len(pv), deps=[qk]), product_layout(tiling.step), assert_trivial=True)
+    if CROWDED:
+        acc = _finish_values(pv, so_far)
     if len(queues.k_scales) > 0:
         qk *= stages(queues.k_scales, n)[0].load(gl.SliceLayout(0, product_layout(tiling.step)))[None, :]
     if len(work.q_scales) > 0 and not LATE:
@@ -167,7 +171,8 @@ def _round(
 
     # Long since true. Its branch keeps ptxas from waiting for p·v ahead of the work above.
     await_full(queues.v_ring, n - 1, begun)
-    acc = _finish_values(pv, so_far)
+    if not CROWDED:
+        acc = _finish_values(pv, so_far)
     if begun:
         release(queues.v_ring, n - 1)
     if NARROW:

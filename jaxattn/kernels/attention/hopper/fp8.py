@@ -91,4 +91,4 @@ def start_block(p: gl.tensor, values: gl.tuple) -> tuple:
 
 @gluon.jit
 def add_block(acc: gl.tuple, decay: gl.tensor, started: gl.tuple) -> list:
-    return [gl.fma(acc[0], as_rows(decay, acc[0])[:, None], finish(0, deps=started))]
+    return [pinned(gl.fma(acc[0], as_rows(decay, acc[0])[:, None], finish(0, deps=started)))]
