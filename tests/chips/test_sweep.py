@@ -148,6 +148,7 @@ def amd_configs(kind):
     elif not WHOLE:
         unseen |= {"splits": 2, "chiplets": 8}
     if kind in (PortableAttention, PortableAttentionGrad):
+        unseen |= {"matrix_side": 16}
         unseen |= {} if WHOLE else {"paired": True, "reverse": True}
         unseen |= {name: getattr(kind, name) for name in vars(kind) if name.endswith(("warps", "stages"))}
     return sorted({replace(config, **unseen) for config in configs if type(config) is kind}, key=repr)

@@ -109,7 +109,7 @@ def _warps(arch: Architecture) -> tuple[int, ...]:
 
 
 def _matrix_sides(arch: Architecture) -> tuple[int, ...]:
-    return (16, 32) if arch.wave_size == 64 else (16,)
+    return (16, 32) if arch.wave_size == 64 or arch.platform == "cpu" else (16,)
 
 
 def _pipelined_mask(stages: int, problem: AttentionProblem, arch: Architecture) -> str | None:
