@@ -14,9 +14,7 @@ _PERFORMANCE = ROOT / "docs/performance.md"
 def attention(name: str) -> pd.DataFrame:
     """The set `prefill` or `training` of docs/performance.md, with each shape's sizes and the `device`."""
     page = _PERFORMANCE.read_text(encoding="utf-8")
-    text = _find(rf"^#+ `{name}`\n(?s:.*?)((?:^\|.*\n)+)", page)
-    cells = re.sub(r" *\| *", "|", re.sub(r"^\|[-:|]+\n", "", text, flags=re.MULTILINE))
-    table = pd.read_csv(io.StringIO(cells), sep="|", thousands=",")
+    table = _table(f"`{name}`", page)
     table = table.rename(columns={"Shape": "name", "TFLOP/s": "tflop_per_s", "vs cuDNN": "vs_cudnn"})
     shapes = pd.read_csv(ROOT / "jaxattn/tools/bench/attention_shapes.csv").query("set == @name")
     table = table[["name", "tflop_per_s", "vs_cudnn"]].merge(shapes, how="left", on="name", validate="1:1")
@@ -43,6 +41,21 @@ def gemm() -> pd.DataFrame:
         for entry in table["entries"]
         if entry["op"] == "gemm" and entry["problem"].keys() == {"m", "n", "k", "dtype"}
     )
+
+
+def experts() -> pd.DataFrame:
+    """The time of `moe` in training against the share of tokens that choose one expert, from docs/experts.md."""
+    page = (ROOT / "docs/experts.md").read_text(encoding="utf-8")
+    table = _table("Training", page).assign(Even=1.0)
+    shares = {"Even": 0, "Half to one expert": 0.5, "All to one expert": 1}
+    rows = table.melt("Layer", list(shares), "share", "speed").rename(columns={"Layer": "name"})
+    return rows.assign(share=rows.share.map(shares), device=_find(r"(NVIDIA H\d+)", page))
+
+
+def _table(heading: str, page: str) -> pd.DataFrame:
+    text = _find(rf"^#+ {heading}\n(?s:.*?)((?:^\|.*\n)+)", page)
+    cells = re.sub(r" *\| *", "|", re.sub(r"^\|[-:|]+\n", "", text, flags=re.MULTILINE))
+    return pd.read_csv(io.StringIO(cells), sep="|", thousands=",")
 
 
 def _find(pattern: str, page: str) -> str:

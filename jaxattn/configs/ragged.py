@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from jaxattn.configs import gemm
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.gemm import serving
+from jaxattn.configs.gemm.hopper import HopperGemm
 from jaxattn.configs.gemm.problem import GemmProblem
 from jaxattn.configs.selection import Choice, Config
 from jaxattn.configs.tiles import cdiv
 
-_BY_DEFAULT = False
-"""The sm90 serving kernel has not run on a GPU."""
-_FEW_GROUP_ROWS = 32
+_TALL = HopperGemm(192, 256, 64, 3)
+_TALL_K = 2560
+"""With less, the fourth stage that shorter tiles have room for gains more."""
 FEW_TOKENS = 16
 FEW_SLOTS = 512
 """Up to both, `moe` does not sort its tokens."""
@@ -53,24 +54,50 @@ class RaggedProblem(GemmProblem):
         """The most that ragged rows can need, with those past the last group."""
         return min(self.m, cdiv(self.m, block_m) + self.groups)
 
+    def sm90_heights(self, block_n: int) -> tuple[int, ...]:
+        """The sums of the tallest leave no registers for an activation or for scales."""
+        tall = block_n == 256 and self.epilogue in (None, "bias") and not (self.quantised or self.transpose_a)
+        return super().sm90_heights(block_n) + (192,) * tall
+
     def too_large(self) -> str | None:
         row_tiles = self.groups * cdiv(self.m, 16) if self.transpose_a else self.row_tiles(16)
         if row_tiles * cdiv(self.n, 16) > MAX_TILES:
             return f"the kernels take results of up to 2^39 elements, got {self.m} by {self.n} in {self.groups} groups"
         return super().too_large()
 
-    def bad_splits(self, splits: int, step: int) -> str | None:
-        return None if splits == 1 else f"splits must be 1 in a ragged product, got {splits}"
+    def bad_splits(self, splits: int, step: int, in_cluster: bool = False) -> str | None:
+        if splits == 1 or in_cluster:
+            return super().bad_splits(splits, step)
+        return f"splits must be 1 in a ragged product, got {splits}"
+
+
+def copies_rows(rows: int, groups: int, columns: int, arch: Architecture) -> bool:
+    """Whether to gather rows beforehand, for products of so many `columns` in all.
+
+    On sm90 a loader that picks rows slows a product by about 8%, which from 3,000 columns on is more than a copy takes.
+    """
+    return arch.name == "sm90" and columns >= 4096 and rows >= 128 * groups
 
 
 def suits_hopper(problem: RaggedProblem, arch: Architecture) -> bool:
     return arch.name == "sm90" and not problem.slots
 
 
+def hopper_rule(problem: RaggedProblem, arch: Architecture) -> Choice:
+    choice = gemm.hopper_rule(problem, arch)
+    if choice.config == HopperGemm() and _suits_tall(problem, arch):
+        return Choice(_TALL, "groups divide into tiles of two and three bands, which read the least")
+    return choice
+
+
+def _suits_tall(problem: RaggedProblem, arch: Architecture) -> bool:
+    enough = problem.k >= _TALL_K and problem.tiles(_TALL.block_m, _TALL.block_n) >= 8 * arch.units
+    return enough and suits_hopper(problem, arch) and not _TALL.broken_limit(problem, arch)
+
+
 def suits_serving(problem: RaggedProblem, arch: Architecture) -> bool:
-    """Quantised weights beside 16-bit inputs, and few rows in a group."""
-    few = problem.group_rows <= _FEW_GROUP_ROWS
-    return _BY_DEFAULT and arch.name == "sm90" and (problem.quantised or few) and not serving.ineligible(problem, arch)
+    """For 16-bit weights the other kernels are as fast, however few the rows."""
+    return problem.quantised and not serving.ineligible(problem, arch)
 
 
 def _serving_ranked(problem: RaggedProblem, arch: Architecture) -> list[serving.HopperServingGemm]:
@@ -84,4 +111,4 @@ def serving_rule(problem: RaggedProblem, arch: Architecture) -> Choice:
 
 def candidates(problem: RaggedProblem, arch: Architecture) -> Sequence[Config]:
     own = _serving_ranked(problem, arch) if suits_serving(problem, arch) else []
-    return [*own, *(x for x in gemm.candidates(problem, arch) if x.portable or suits_hopper(problem, arch))]
+    return [*own, *[_TALL] * _suits_tall(problem, arch), *(x for x in gemm.candidates(problem, arch) if x.portable or suits_hopper(problem, arch))]

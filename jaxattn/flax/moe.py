@@ -12,7 +12,7 @@ from flax.typing import Initializer, PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxattn.flax.arguments import matmul_precision, size
-from jaxattn.flax.weights import HasKernels
+from jaxattn.flax.weights import GATED, HasKernels
 from jaxattn.lowering.primitive import own_rules
 from jaxattn.lowering.quantize.operands import Quantized
 from jaxattn.ops import arguments
@@ -126,12 +126,12 @@ class MoE(HasKernels, nnx.Module):
         return scores, experts, jnp.exp(largest - total)
 
     def kernels(self) -> list[tuple[str, int, int]]:
-        return [("up", 1, 1 + is_gated(self.activation)), ("down", 1, 1)]
+        return [("up", 1, GATED if is_gated(self.activation) else 1), ("down", 1, 1)]
 
     def _experts(self, x: jax.Array, experts: jax.Array, weights: jax.Array) -> jax.Array:
         matrices = self.up.get_value(), self.down.get_value()
         dtype = self.dtype or jnp.result_type(x, *(w for w in matrices if not isinstance(w, Quantized)))
-        up, down = (cast(w, dtype) for w in matrices)
+        up, down = (cast(w, jnp.dtype(dtype)) for w in matrices)
         up_bias, down_bias = (None if bias is None else bias[...] for bias in (self.up_bias, self.down_bias))
         with matmul_precision(self.precision):
             return moe(

@@ -14,7 +14,10 @@ from jax.typing import DTypeLike
 from jaxattn.formats import E2M1, E8M0
 from jaxattn.lowering.quantize.operands import Quantized, checked_block
 from jaxattn.ops import weights as check
+from jaxattn.ops.experts.checks import merged_like
 from jaxattn.ops.quantize import quantize
+
+GATED = -1
 
 
 def quantize_weights(
@@ -51,7 +54,7 @@ def quantize_weights(
     for variable, ranks in {id(x := getattr(layer, name)): (x, ranks) for layer, name, *ranks in kernels}.values():
         kernel = variable.get_value()
         variable.set_raw_value(jax.jit(scheme.convert, static_argnums=(0, 1))(*ranks, kernel))
-        if isinstance(names := variable.get_metadata().get("out_sharding"), tuple):
+        if GATED not in ranks and isinstance(names := variable.get_metadata().get("out_sharding"), tuple):
             *stack, inputs, outputs = _runs((*names, *[None] * kernel.ndim)[: kernel.ndim], *ranks)
             variable.set_metadata(out_sharding=(*stack, inputs[0], outputs[0]))
 
@@ -60,7 +63,10 @@ class HasKernels:
     """A layer that `quantize_weights` converts."""
 
     def kernels(self) -> list[tuple[str, int, int]]:
-        """The name of each parameter, and how many of its last axes are input features and then output features."""
+        """The name of each parameter, and how many of its last axes are input features and then output features.
+
+        With `GATED` for the last number, those are `[2, F]`, and stay two axes.
+        """
         return [("kernel", 1, 1)]
 
 
@@ -72,9 +78,15 @@ class _Scheme:
 
     def convert(self, in_rank: int, out_rank: int, kernel: jax.Array) -> Quantized:
         """To `[..., K, N]`, since a block may span several heads."""
+        how: dict[str, Any] = {"dtype": self.dtype, "scale_dtype": self.scale_dtype, "implementation": "xla"}
+        if out_rank == GATED:
+            along_k, across = self.block
+            result = quantize(kernel, (along_k, across and 1, across), **how)
+            check.blocked("a kernel", merged_like("a kernel", result, result.ndim - 2), k_first=True)
+            return result
         *stack, inputs, outputs = _runs(kernel.shape, in_rank, out_rank)
         matrix = kernel.reshape(*stack, math.prod(inputs), math.prod(outputs))
-        result = quantize(matrix, self.block, dtype=self.dtype, scale_dtype=self.scale_dtype, implementation="xla")
+        result = quantize(matrix, self.block, **how)
         check.blocked("a kernel", result, k_first=True)
         return result
 

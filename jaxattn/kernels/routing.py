@@ -18,28 +18,64 @@ class Routing(NamedTuple):
     """Of each slot, or -1."""
 
 
+class Slots(NamedTuple):
+    experts: tl.tensor
+    count: int
+    span: int
+    """A program takes so many."""
+    limit: int
+    """The number of experts."""
+
+
+@triton.jit
+def _chosen(slots: Slots, numbers: tl.tensor) -> tuple:
+    """The experts of some slots, with 0 for one that does not exist, and which do."""
+    experts = tl.load(slots.experts + numbers, numbers < slots.count, -1)
+    known = (experts >= 0) & (experts < slots.limit)
+    return tl.where(known, experts, 0), known
+
+
+@triton.jit
+def count_slots(slots: Slots, counts: tl.tensor, BINS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """`counts` has a row for each program."""
+    own = tl.zeros([BINS], tl.int32)
+    for first in range(0, slots.span, BLOCK):
+        experts, known = _chosen(slots, tl.program_id(0) * slots.span + first + tl.arange(0, BLOCK))
+        own += tl.histogram(experts, BINS, known)
+    tl.store(counts + tl.program_id(0) * BINS + tl.arange(0, BINS), own)
+
+
 @triton.jit
 def route(
-    experts: tl.tensor, weights: tl.tensor, slots: tl.tensor, routing: Routing, TOP: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
-    """A counting sort, with a program for each expert. None waits for another, since each reads every slot."""
-    expert, before = tl.program_id(0), tl.zeros([BLOCK], tl.int32)
-    for first in range(0, slots, BLOCK):
-        numbers = first + tl.arange(0, BLOCK)
-        chosen = tl.load(experts + numbers, numbers < slots, -1)
-        before += ((chosen >= 0) & (chosen < expert)).to(tl.int32)
-    start, size = tl.sum(before), tl.cast(0, tl.int32)
-    for first in range(0, slots, BLOCK):
-        numbers = first + tl.arange(0, BLOCK)
-        chosen = tl.load(experts + numbers, numbers < slots, -1)
-        own = chosen == expert
-        rows = start + size - 1 + tl.cumsum(own.to(tl.int32), 0)
-        tl.store(routing.tokens + rows, numbers // TOP, own)
-        tl.store(routing.weights + rows, tl.load(weights + numbers, numbers < slots), own)
-        stray = (expert == 0) & (numbers < slots) & ((chosen < 0) | (chosen >= tl.num_programs(0)))
-        tl.store(routing.rows + numbers, tl.where(own, rows, -1), own | stray)
-        size += tl.sum(own.to(tl.int32))
-    tl.store(routing.sizes + expert, size)
+    slots: Slots, weights: tl.tensor, counts: tl.tensor, routing: Routing, TOP: tl.constexpr, BINS: tl.constexpr,
+    BLOCK: tl.constexpr, COUNTS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A counting sort. It reads `COUNTS` rows of `counts` at a time. Without those it counts all the slots, at most so many."""
+    bins, places = tl.arange(0, BINS), tl.arange(0, BLOCK)
+    sizes, earlier = tl.zeros([BINS], tl.int32), tl.zeros([BINS], tl.int32)
+    if counts is None:
+        every, exist = _chosen(slots, tl.arange(0, COUNTS))
+        sizes = tl.histogram(every, BINS, exist)
+        earlier = tl.histogram(every, BINS, exist & (tl.arange(0, COUNTS) < tl.program_id(0) * slots.span))
+    else:
+        for first in range(0, tl.num_programs(0), COUNTS):
+            programs = first + tl.arange(0, COUNTS)[:, None]
+            theirs = tl.load(counts + programs * BINS + bins[None, :], programs < tl.num_programs(0), 0)
+            sizes += tl.sum(theirs, 0)
+            earlier += tl.sum(tl.where(programs < tl.program_id(0), theirs, 0), 0)
+    tl.store(routing.sizes + bins, sizes, (bins < slots.limit) & (tl.program_id(0) == 0))
+    free = tl.cumsum(sizes, 0) - sizes + earlier
+    for first in range(0, slots.span, BLOCK):
+        start = tl.program_id(0) * slots.span + first
+        numbers = start + places
+        experts, known = _chosen(slots, numbers)
+        rows = tl.gather(free, experts, 0)
+        for place in tl.range(0, tl.minimum(BLOCK, slots.count - start), loop_unroll_factor=16):
+            rows += ((tl.load(slots.experts + start + place) == experts) & (place < places)).to(tl.int32)
+        tl.store(routing.tokens + rows, numbers // TOP, known)
+        tl.store(routing.weights + rows, tl.load(weights + numbers, known), known)
+        tl.store(routing.rows + numbers, tl.where(known, rows, -1), numbers < slots.count)
+        free += tl.histogram(experts, BINS, known)
 
 
 @triton.jit

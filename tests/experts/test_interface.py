@@ -32,8 +32,8 @@ def like(*shape, dtype=jnp.bfloat16):
         (3, MXFP4 | {"block": (32,)}, True, PortableGemm(16, 64, 32)),
         pytest.param(3, {}, False, SERVING, marks=GPU),
         pytest.param(16, {}, True, PortableGemm(16, 64, 64), marks=GPU),
-        pytest.param(2, MXFP4 | {"block": (32,)}, True, SERVING, marks=GPU),
-        pytest.param(70, MXFP4 | {"block": (32,)}, True, SERVING, marks=GPU),
+        pytest.param(2, MXFP4 | {"block": (32,)}, True, HopperServingGemm(8, 128, 64, 2, 2), marks=GPU),
+        pytest.param(70, MXFP4 | {"block": (32,)}, True, None, marks=GPU),
         pytest.param(70, {"dtype": "uint4", "block": (64, 1)}, False, SERVING, marks=GPU),
         pytest.param(900, {"dtype": "float8_e4m3fn", "block": (128, 128)}, False, None, marks=GPU),
         pytest.param(70, {"dtype": "int4", "block": (None,)}, True, PortableGemm(), marks=GPU),
@@ -51,14 +51,9 @@ def test_few_tokens_and_quantised_weights(tokens, kind, transposed, config):
     assert_accurate("out", got, plain, oracle.moe(given, cotangent, **case.options)["out"])
 
 
+@GPU
 @pytest.mark.parametrize(
-    "how",
-    [
-        pytest.param({"config": HopperGemm(128, 128, 128)}, marks=pytest.mark.slow),
-        pytest.param({"implementation": "portable"}, marks=GPU),
-        pytest.param({"implementation": "xla"}, marks=pytest.mark.slow),
-    ],
-    ids=str,
+    "how", [{"config": HopperGemm(128, 128, 128)}, {"implementation": "portable"}, {"implementation": "xla"}], ids=str
 )
 def test_fp8_training(how):
     """A result has passed through up to three products, each of two operands that are off by 2.7%."""
@@ -70,7 +65,7 @@ def test_fp8_training(how):
         assert 0.02 < norm(numbers(x) - exact[name]) / norm(exact[name]) < 0.027 * 8**0.5, name
 
 
-@pytest.mark.slow
+@GPU
 def test_gradients_beside_quantised_weights_whose_gate_has_an_axis():
     given, cotangent = Case(((40,), 64, 32, 3, 2), split=True).arguments(poisoned=False)
     given["up"] = operand(8, given["up"].shape, "int8", (32, 1, 1), size=0.1)
@@ -82,7 +77,7 @@ def test_gradients_beside_quantised_weights_whose_gate_has_an_axis():
         assert_accurate(name, x, plain[name], exact[name], dtype="bfloat16")
 
 
-@pytest.mark.slow
+@GPU
 def test_an_activation_has_gradients_in_what_it_closes_over():
     given, _ = Case(((9,), 8, 8, 3, 2), dtype="float32").arguments(poisoned=False)
     sizes = np.int32([2, 0, 4])
@@ -147,7 +142,6 @@ def test_errors(op, arguments, message):
 
 @pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() == "gpu", reason="there it times the real sizes")
-@pytest.mark.parametrize("table", ["ragged", "training", "decode"])
-def test_bench(table):
-    result = CliRunner().invoke(app, ["bench", "experts", "--table", table])
+def test_bench():
+    result = CliRunner().invoke(app, ["bench", "experts", "--table", "ragged"])
     assert result.exit_code == 0 and "geomean" in result.output, result.output

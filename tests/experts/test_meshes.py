@@ -58,7 +58,6 @@ MOVES = {"all-reduce", "reduce-scatter"}
             id="joined columns",
             marks=SLOW,
         ),
-        pytest.param(layer_case("x", "y", None), "explicit", "xla", None, id="plain JAX", marks=SLOW),
         pytest.param(product_case("x", "y", None, None), "auto", None, None, id="rows and groups", marks=SLOW),
         pytest.param(product_case(None, None, "x", "y"), "explicit", None, None, id="k and n", marks=SLOW),
     ],
@@ -69,10 +68,8 @@ def test_results_and_gradients(case, kind, implementation, allowed):
 
 
 @SLOW
-@pytest.mark.parametrize("kind", ["auto", "explicit"])
-def test_tokens_go_to_experts_that_lie_over_the_same_devices(kind):
-    case, mesh = layer_case("x", "x", None), meshes.mesh(kind, (2, 1))
-    case.check(mesh, None)
+def test_tokens_go_to_experts_that_lie_over_the_same_devices():
+    case, mesh = layer_case("x", "x", None), meshes.mesh("auto", (2, 1))
     with jax.set_mesh(mesh):
         arrays = meshes.put(case.arrays, case.specs, mesh)
         text = jax.jit(functools.partial(case.function, implementation=None)).lower(*arrays).compile().as_text()

@@ -63,9 +63,10 @@ class Case(NamedTuple):
 
 CASES = {
     "biases": Case(((2, 100), 72, 72, 3, 2), (P(), H()), (H(64, 128), H(128, 192), H(16, 64)), bias=True),
-    "clamped": Case(((70,), 24, 64, 3, 3), (H(),), (P(),), CLAMPED, transpose_weights=True, split=True),
+    "clamped": Case(((70,), 24, 64, 3, 3), (), (P(), H()), CLAMPED, transpose_weights=True, split=True),
     "not gated": Case(((50,), 40, 200, 5, 1), (), (None, P()), "gelu", dtype="float16"),
     "many tiles": Case(((3000,), 520, 392, 12, 4), (), (None, P(128, 128, 64, 8))),
+    "wide": Case(((200,), 24, 2048, 3, 2), (), (None,)),
     "fp32": Case(((20,), 17, 33, 4, 2), (), (None,), dtype="float32", bias=True),
 }
 

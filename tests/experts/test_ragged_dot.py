@@ -16,6 +16,7 @@ from tests.gemm.oracle import operand
 from tests.gemm.test_cases import able_to_run
 
 P, H = PortableGemm, HopperGemm
+TALL = H(192, 256, stages=3)
 HUGE = 2**31 - 1
 
 
@@ -46,9 +47,11 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "too few rows": Case((130, 0, -3, 70), (340, 72, 144), (P(), H()), (H(64, 128), H(16, 64)), "swiglu", bias=True),
-    "too many rows": Case((9, HUGE, HUGE, 5), (70, 24, 72), (H(16, 32),), (P(), H(128, 192)), transpose_b=True),
-    "many groups": Case((0, 1) * 70 + (30,), (100, 8, 8), (), (P(16, 16, 32, slices=4), H(64, 32))),
+    "too few rows": Case((130, 0, -3, 70), (340, 72, 144), (H(),), (P(), H(64, 128), H(16, 64)), "swiglu", bias=True),
+    "too many rows": Case((9, HUGE, HUGE, 5), (70, 24, 72), (P(),), (H(16, 32), H(128, 192)), transpose_b=True),
+    "tall tiles": Case((140, 260, 3), (600, 72, 264), (TALL,), bias=True),
+    "tall, transposed": Case((700, 0, 64), (800, 392, 264), (), (TALL,), transpose_b=True),
+    "many groups": Case((0, 1) * 140 + (30,), (170, 8, 8), (), (P(16, 16, 32, slices=4), H(64, 32))),
     "one group": Case((0, 7000, 0), (7000, 136, 520), (), (P(), H()), "relu", dtype="float16"),
     "no rows": Case((0, 0), (200, 64, 64), (), (P(), H()), "silu", bias=True),
     "many tiles": Case(tuple(range(0, 640, 20)), (10000, 520, 1040), (), (None, P(128, 128, 64, 8))),

@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 import jaxattn
-from jaxattn.flax import MoE
+from jaxattn.flax import MoE, quantize_weights
 
 GPT_OSS = jaxattn.gated(
     lambda gate, up: (low := jnp.minimum(gate, 7)) * jax.nn.sigmoid(1.702 * low) * (jnp.clip(up, -7, 7) + 1)
@@ -50,6 +50,15 @@ def test_results_loss_and_gradients_are_those_of_transformers(name):
     saved["y"] *= mask
     for key, x in (got | {"dx": dx, "d_router": d_layer.router.kernel[...].T}).items():
         np.testing.assert_allclose(x, saved[key], rtol=0, atol=1e-5 * np.abs(saved[key]).max(), err_msg=key)
+
+
+def test_quantised_weights_keep_their_axes():
+    saved = dict(np.load(Path(__file__).with_name("moe_fixtures") / "mixtral.npz"))
+    layer = loaded("mixtral", saved)
+    quantize_weights(layer, jnp.int8, None)
+    assert layer.up.get_value().shape == (4, 16, 2, 8)
+    error = np.linalg.vector_norm(jax.jit(MoE.__call__)(layer, saved["x"]) - saved["y"])
+    assert 0 < error < 0.02 * np.linalg.vector_norm(saved["y"])
 
 
 def test_bad_arguments():

@@ -72,7 +72,7 @@ class HopperGemm(Config):
     def shared_memory(self, problem: GemmProblem) -> int:
         rows = max(self.block_m, 64)
         step = (rows + self.block_n) * self.block_k * problem.itemsizes[0]
-        return self.stages * step + self.staged * 2 * rows * 128 + KIB
+        return self.stages * step + self.staged * 2 * min(rows, 128) * 128 + KIB
 
     def time(self, problem: GemmProblem, arch: Architecture) -> float:
         return estimate(problem, arch, self.block_m, self.block_n, self.splits, least_rows=64)
@@ -88,7 +88,7 @@ class HopperGemm(Config):
             widths = tuple(width for width in widths if width.bit_count() == 1 or width in (48, 96, 192))
         return (
             ineligible(problem, arch)
-            or self.outside(block_m=(64, 128) if problem.transpose_a else (16, 64, 128), block_n=widths)
+            or self.outside(block_m=problem.sm90_heights(self.block_n), block_n=widths)
             or self.outside(block_k=_fp8_depths(self.block_n) if problem.quantised else (64, 128, 256))
             or self.outside(stages=range(2, MAX_STAGES + 1))
             or problem.bad_splits(self.splits, self.block_k)

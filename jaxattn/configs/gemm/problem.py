@@ -80,6 +80,10 @@ class GemmProblem:
         """Whether the matrix units take both operands as FP8."""
         return self.dtypes == (arch.fp8, arch.fp8)
 
+    def sm90_heights(self, block_n: int) -> tuple[int, ...]:
+        """That the sm90 kernel's tiles may have."""
+        return (64, 128) if self.transpose_a else (16, 64, 128)
+
     def too_large(self) -> str | None:
         if max(self.m, self.n) > MAX_SIZE or self.k > MAX_K:
             return f"the kernels take M and N up to 2^30 and K up to 2^28, got {self.m}, {self.n} and {self.k}"
@@ -88,7 +92,8 @@ class GemmProblem:
     def tiles(self, block_m: int, block_n: int) -> int:
         return self.examples * cdiv(self.m, block_m) * cdiv(self.n, block_n)
 
-    def bad_splits(self, splits: int, step: int) -> str | None:
+    def bad_splits(self, splits: int, step: int, in_cluster: bool = False) -> str | None:
+        """A cluster adds up its own splits. Others need a second kernel."""
         most = min(cdiv(self.k, step), MAX_SPLITS, (2**31 - 1) // cdiv(self.k, step))
         return None if 1 <= splits <= most else f"splits must be from 1 to {most} for K = {self.k}, got {splits}"
 

@@ -92,7 +92,7 @@ class HopperServingGemm(Config):
             or self.outside(warps=(4, 8), block_m=powers_of_two(8, 256), block_k=powers_of_two(64, 256))
             or self.outside(block_n=powers_of_two(16 * self.warps * problem.halves, 256))
             or self.outside(stages=range(2, MAX_STAGES + 1), splits=(1, 2, 4, 8) if self.block_m <= FEW_ROWS else (1,))
-            or problem.bad_splits(self.splits, self.block_k)
+            or problem.bad_splits(self.splits, self.block_k, in_cluster=True)
             or ("its sums and weights do not fit the registers" if self.registers(problem) > 240 else None)
             or over_shared_memory(self.shared_memory(problem), arch)
         )

@@ -16,10 +16,10 @@ import triton.language as tl
 from jaxattn.kernels.gemm.scheduler import Grid, Tile, locate
 
 ENTRY = tl.constexpr(4)
-ENTRIES = tl.constexpr(32)
-"""That one program writes."""
-_GROUPS = tl.constexpr(128)
-"""That it reads at a time."""
+UNIT = tl.constexpr(64)
+"""Rows. A tile of three units may be cut short, so that no tile is left with only one."""
+_BLOCK = tl.constexpr(256)
+"""The sizes that a program reads at a time."""
 
 
 class Chosen(NamedTuple):
@@ -44,48 +44,42 @@ def _write(table: tl.tensor, entries: tl.tensor, fields: tl.tuple, mask: tl.tens
 
 @triton.jit
 def list_row_tiles(
-    sizes: tl.tensor, groups: tl.tensor, m: tl.tensor, block_m: tl.tensor, band: tl.tensor, table: tl.tensor
+    sizes: tl.tensor, m: tl.tensor, band: tl.tensor, table: tl.tensor, BLOCK_M: tl.constexpr
 ) -> None:
-    """A group's tiles are cut into even bands of at most `band`, which are walked as in a dense product.
+    """A program lists one group's tiles, in even bands of at most `band`, which are walked as in a dense product.
 
     An entry has its group, and its band's first row, end and first entry.
     """
-    entries = tl.program_id(0) * ENTRIES + tl.arange(0, ENTRIES)
-    nothing = tl.zeros([ENTRIES], tl.int32)
-    found, end, count = (nothing, nothing, nothing, nothing), tl.cast(0, tl.int32), tl.cast(0, tl.int32)
-    for first in range(0, groups, _GROUPS):
-        numbers = first + tl.arange(0, _GROUPS)
-        own = _sizes(sizes, numbers, groups)
-        totals = end + tl.cumsum(own, 0)
-        starts, stops = tl.minimum(totals - own, m).to(tl.int32), tl.minimum(totals, m).to(tl.int32)
-        tiles = tl.cdiv(stops - starts, block_m)
-        tops = count + tl.cumsum(tiles, 0) - tiles
-        holds = (tops[None, :] <= entries[:, None]) & (entries[:, None] < (tops + tiles)[None, :])
-        fields, summed = (numbers, starts, stops, tops), ()
-        for i in tl.static_range(ENTRY):
-            summed += (found[i] + tl.sum(tl.where(holds, fields[i][None, :], 0), 1),)
-        found, end, count = summed, tl.max(stops), count + tl.sum(tiles)
-    group, start, stop, top = found
-    length = tl.maximum(tl.cdiv(stop - start, block_m), 1)
-    height = tl.cdiv(length, tl.cdiv(length, band))
-    above = (entries - top) // height * height
-    start += above * block_m
-    _write(table, 1 + entries, (group, start, tl.minimum(stop, start + height * block_m), top + above), entries < count)
-    _write(table, tl.program_id(0), (count, end), tl.program_id(0) == 0)
+    group = tl.program_id(0)
+    size, rows, tiles = _sizes(sizes, group, group + 1), tl.zeros([_BLOCK], tl.int64), tl.zeros([_BLOCK], tl.int64)
+    for first in range(0, group, _BLOCK):
+        earlier = _sizes(sizes, first + tl.arange(0, _BLOCK), group)
+        rows, tiles = rows + earlier, tiles + tl.cdiv(earlier, BLOCK_M)
+    before, top = tl.sum(rows), tl.sum(tiles).to(tl.int32)
+    if before < m:
+        start, stop = before.to(tl.int32), tl.minimum(before + size, m).to(tl.int32)
+        count = tl.cdiv(stop - start, BLOCK_M)
+        for done in range(0, count, 32):
+            numbers, height = done + tl.arange(0, 32), tl.cdiv(count, tl.cdiv(count, band))
+            above = numbers // height * height
+            row = start + above * BLOCK_M
+            entry = (group, row, tl.minimum(stop, row + height * BLOCK_M), top + above)
+            _write(table, 1 + top + numbers, entry, numbers < count)
+        _write(table, tl.cast(0, tl.int32), (top + count, stop), (stop == m) | (group == tl.num_programs(0) - 1))
 
 
 @triton.jit
-def list_groups(sizes: tl.tensor, groups: tl.tensor, m: tl.tensor, table: tl.tensor) -> None:
-    """An entry has its group, and that group's first row and end."""
-    listed = tl.program_id(0) * ENTRIES + tl.arange(0, ENTRIES)
-    size = _sizes(sizes, listed, groups)
-    start, rank = tl.zeros([ENTRIES], tl.int64), tl.zeros([ENTRIES], tl.int32)
-    for first in range(0, groups, _GROUPS):
-        numbers = first + tl.arange(0, _GROUPS)
-        other, earlier = _sizes(sizes, numbers, groups)[None, :], numbers[None, :] < listed[:, None]
-        start += tl.sum(tl.where(earlier, other, 0), 1)
-        rank += tl.sum(((other > size[:, None]) | ((other == size[:, None]) & earlier)).to(tl.int32), 1)
-    _write(table, 1 + rank, (listed, tl.minimum(start, m), tl.minimum(start + size, m)), listed < groups)
+def list_groups(sizes: tl.tensor, m: tl.tensor, table: tl.tensor) -> None:
+    """A program lists one group. An entry has its group, and that group's first row and end."""
+    group, groups = tl.program_id(0), tl.num_programs(0)
+    size, rows, larger = _sizes(sizes, group, groups), tl.zeros([_BLOCK], tl.int64), tl.zeros([_BLOCK], tl.int32)
+    for first in range(0, groups, _BLOCK):
+        numbers = first + tl.arange(0, _BLOCK)
+        other = _sizes(sizes, numbers, groups)
+        rows += tl.where(numbers < group, other, 0)
+        larger += ((other > size) | ((other == size) & (numbers < group))).to(tl.int32)
+    start = tl.sum(rows)
+    _write(table, 1 + tl.sum(larger), (group, tl.minimum(start, m), tl.minimum(start + size, m)), None)
 
 
 @triton.jit
@@ -108,7 +102,12 @@ def tile_count(table: tl.tensor, grid: Grid, plan: tl.constexpr) -> tl.tensor:
 def locate_rows(index: tl.tensor, table: tl.tensor, grid: Grid, plan: tl.constexpr) -> Tile:
     group, start, stop, top = _entry(table, index // grid.column_tiles, ENTRY)
     height, index, zero = tl.cdiv(stop - start, plan.block_m), index - top * grid.column_tiles, tl.cast(0, tl.int32)
-    row, column = start + index % height * plan.block_m, index // height * plan.block_n
+    rank, column = index % height, index // height * plan.block_n
+    if plan.block_m == 3 * UNIT:
+        units = tl.cdiv(stop - start, UNIT)
+        row, stop = start + rank * units // height * UNIT, tl.minimum(stop, start + (rank + 1) * units // height * UNIT)
+    else:
+        row = start + rank * plan.block_m
     return Tile(group, zero, row, stop, column, zero, grid.steps)
 
 

@@ -26,7 +26,7 @@ def repeated(sums: tl.tuple, block: Block, inputs: tl.tuple, COUNT: tl.constexpr
 
 
 @triton.jit
-def weighted(sums: tl.tuple, block: Block, inputs: WeightedInputs, FUNCTION: tl.constexpr) -> tuple:
+def weighted(sums: tl.tuple, block: Block, inputs: WeightedInputs, FUNCTION: tl.constexpr) -> list:
     """An activation's backward pass, for rows whose results were multiplied by weights.
 
     The function's last output is the activation's value. Its dot product with the sums is the weight's gradient.

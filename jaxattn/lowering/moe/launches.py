@@ -10,25 +10,35 @@ from jaxattn.lowering.moe.plain import Routing
 from jaxattn.lowering.runtime.launch import launch
 from jaxattn.lowering.runtime.records import Output, Stride
 
-_ROUTING_THREADS = 512
-_SLOTS_EACH = 8
+_BLOCK = 128
+"""Slots that are ranked against each other."""
+_MOST_PROGRAMS = 128
+"""Each reads the counts of all."""
+_COUNTS = 8192
+"""That it reads at a time."""
+_ALONE = 2048
+"""Up to so many slots, each program counts them all."""
 
 
 def route(experts: jax.Array, weights: jax.Array, count: int, arch: Architecture) -> Routing:
-    slots = experts.size
-    block = min(power_of_two(slots), _ROUTING_THREADS * _SLOTS_EACH)
-    shapes = [(count,), (slots,), (slots,), experts.shape]
+    span = cdiv(experts.size, _MOST_PROGRAMS * _BLOCK) * _BLOCK
+    programs, bins, options = cdiv(experts.size, span), max(power_of_two(count), 64), {"num_warps": 4}
+    common = {"slots": routing.Slots(experts, experts.size, span, count), "BINS": bins, "BLOCK": _BLOCK}
+    counts = None
+    if experts.size > _ALONE:
+        [counts] = launch(routing.count_slots, programs, arch, options, counts=Output((programs, bins), jnp.int32), **common)
+    shapes = [(count,), (experts.size,), (experts.size,), experts.shape]
     results = launch(
         routing.route,
-        count,
+        programs,
         arch,
-        {"num_warps": max(block // _SLOTS_EACH // arch.wave_size, 4)},
-        experts=experts,
+        options,
         weights=weights,
-        slots=Stride(slots),
+        counts=counts,
         routing=routing.Routing(*map(Output, shapes, [jnp.int32, jnp.int32, jnp.float32, jnp.int32])),
         TOP=experts.shape[1],
-        BLOCK=block,
+        COUNTS=max(power_of_two(experts.size), _BLOCK) if counts is None else _COUNTS // bins,
+        **common,
     )
     return Routing(*results)
 

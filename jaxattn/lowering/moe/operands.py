@@ -1,6 +1,6 @@
 """The operands and options of a mixture of experts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -65,6 +65,10 @@ class MoeOptions:
     @property
     def halves(self) -> int:
         return self.activation.function.inputs
+
+    @property
+    def without_keeping(self) -> "MoeOptions":
+        return replace(self, activation=self.activation.first_outputs(1), keeps_value=False)
 
     def kept_dtypes(self, dtype: np.dtype) -> list[np.dtype]:
         return [dtype] * self.keeps_value + [np.dtype(name) for name in self.activation.function.dtypes[1:]]

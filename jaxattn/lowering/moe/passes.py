@@ -1,6 +1,6 @@
 """The forward and backward passes, for one example on one device.
 
-Tokens are never copied into their experts' order: the products that need them pick their rows as they load.
+Products pick their rows from the tokens as they load them, unless a copy in the experts' order costs less. None is kept.
 """
 
 from dataclasses import replace
@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxattn.configs.gemm.hopper import HopperGemm
-from jaxattn.configs.ragged import FEW_SLOTS, FEW_TOKENS
-from jaxattn.lowering.moe.operands import Forward, GradOperands, Kept, MoeOperands, merged
+from jaxattn.configs.ragged import FEW_SLOTS, FEW_TOKENS, copies_rows
+from jaxattn.lowering.functions.tracing import Traced
+from jaxattn.lowering.moe.operands import Forward, GradOperands, Kept, MoeOperands, down_sizes, merged
 from jaxattn.lowering.moe.plain import Routing, by_slot
 from jaxattn.lowering.moe.steps import Steps
 from jaxattn.lowering.ragged.derivatives import ONES
@@ -24,10 +25,20 @@ def routed(operands: MoeOperands, steps: Steps) -> Routing:
     return steps.route(operands.experts, operands.weights, operands.down.shape[0])
 
 
+def _by_expert(x: jax.Array, operands: MoeOperands, routing: Routing, steps: Steps) -> tuple[jax.Array, Any]:
+    """An operand with a row for each token, and the rows to pick from it; or those rows, and None."""
+    options, rows = steps.options, len(routing.tokens)
+    columns = down_sizes(operands.down, options.transposed)[0] * options.halves
+    if options.fp8 is None and copies_rows(rows, len(routing.sizes), columns, steps.call.target.likeliest):
+        return jnp.take(x, routing.tokens, 0, mode="clip"), None
+    return x, routing.tokens
+
+
 def up_product(operands: MoeOperands, routing: Routing, steps: Steps) -> Product:
     operands = merged(operands, steps.options.transposed)
-    fields = {"a_rows": routing.tokens, "bias": operands.up_bias, "arrays": operands.arrays}
-    return steps.product(operands.x, operands.up, routing.sizes, False, fields, activation=steps.options.activation)
+    x, picks = _by_expert(operands.x, operands, routing, steps)
+    fields = {"a_rows": picks, "bias": operands.up_bias, "arrays": operands.arrays}
+    return steps.product(x, operands.up, routing.sizes, False, fields, activation=steps.options.activation)
 
 
 def few_up_product(operands: MoeOperands, steps: Steps) -> Product:
@@ -56,7 +67,9 @@ def forward(operands: MoeOperands, steps: Steps) -> Forward:
     if steps.config is not None and has_few_tokens(operands, steps):
         return _forward_of_few(operands, steps)
     routing = routed(operands, steps)
-    outputs = steps.multiply(*up_product(operands, routing, steps))
+    product, options = up_product(operands, routing, steps)
+    # What is kept leaves the primitive, so none of it may be whatever the memory held.
+    outputs = steps.multiply(product, replace(options, clear=len(options.dtypes) > 1))
     [results] = steps.multiply(
         *steps.product(outputs[0], operands.down, routing.sizes, False, {"bias": operands.down_bias})
     )
@@ -69,9 +82,10 @@ def hidden_product(operands: GradOperands, routing: Routing, steps: Steps) -> Pr
     """Gives the gradient of the up product, the hidden array times the weights, and the weights' gradient."""
     primals, options = operands.primals, steps.options
     sources = tuple(jax.lax.collapse(x, 0, 2) for x in operands.kept.arrays)
-    fields = {"a_rows": routing.tokens, "weights": routing.weights, "sources": sources, "arrays": primals.arrays}
+    dy, picks = _by_expert(operands.cotangent, primals, routing, steps)
+    fields = {"a_rows": picks, "weights": routing.weights, "sources": sources, "arrays": primals.arrays}
     epilogue = {"activation": options.backward, "sources": len(sources), "joined": options.halves == 2}
-    return steps.product(operands.cotangent, primals.down, routing.sizes, True, fields, **epilogue)
+    return steps.product(dy, primals.down, routing.sizes, True, fields, **epilogue)
 
 
 def _refreshed(operands: GradOperands, routing: Routing, steps: Steps) -> Kept:
@@ -79,7 +93,7 @@ def _refreshed(operands: GradOperands, routing: Routing, steps: Steps) -> Kept:
     kept, function = operands.kept, steps.options.activation.function
     product, options = up_product(operands.primals, routing, steps)
     into = tuple(jax.lax.collapse(x, 0, 2) for x in kept.arrays)
-    activation = replace(options.activation, function=function.giving(function.outputs[-len(into) :]))
+    activation = Traced(function.giving(function.outputs[-len(into) :]))
     arrays = steps.multiply(
         product._replace(sizes=jnp.where(kept.parts == 1, 0, routing.sizes), into=into),
         replace(options, activation=activation, out_dtype=into[0].dtype),
@@ -98,10 +112,16 @@ def backward(operands: GradOperands, steps: Steps) -> MoeOperands:
     weighted = routing._replace(weights=routing.weights + spoilt)
     dz, hidden, dots = steps.multiply(*hidden_product(operands, weighted, steps))
 
-    def of_matrices(inputs: jax.Array, outputs: jax.Array, picked: int) -> jax.Array:
-        order = -1 if options.transposed else 1
-        rows = {("a_rows", "b_rows")[::order][picked]: routing.tokens}
-        return steps.summed(*(inputs, outputs)[::order], routing.sizes, dtype, **rows)
+    def of_matrices(tokens: jax.Array, rows: jax.Array, tokens_first: bool) -> jax.Array:
+        tokens, picks = _by_expert(tokens, primals, routing, steps)
+        if tokens_first != options.transposed:
+            return steps.summed(tokens, rows, routing.sizes, dtype, a_rows=picks)
+        return steps.summed(rows, tokens, routing.sizes, dtype, b_rows=picks)
+
+    def of_up() -> jax.Array:
+        # Or XLA would keep any copy of `x` that the forward pass made.
+        tokens, rows = jax.lax.optimization_barrier((x, dz))
+        return of_matrices(tokens, rows, True).reshape(primals.up.shape)
 
     def of_x() -> jax.Array:
         return steps.combine(steps.multiply(*steps.product(dz, up, routing.sizes, True, {}))[0], routing.rows, None)
@@ -112,8 +132,8 @@ def backward(operands: GradOperands, steps: Steps) -> MoeOperands:
 
     gradients = {
         "x": of_x,
-        "up": lambda: of_matrices(x, dz, 0).reshape(primals.up.shape),
-        "down": lambda: of_matrices(hidden, dy, 1),
+        "up": of_up,
+        "down": lambda: of_matrices(dy, hidden, False),
         "weights": lambda: by_slot(dots, routing.rows) + _through_down_bias(primals, dy) + spoilt,
         "up_bias": of_up_bias,
         "down_bias": lambda: _of_down_bias(primals, dy),

@@ -128,8 +128,8 @@ def _drop_unused(used: list[bool], *arguments: Any) -> tuple[list[bool], JaxprEq
     if not any(used):
         return [False] * len(equation.invars), None
     if not any(used[1:]):
-        options = replace(call.options, activation=call.options.activation.first_outputs(1), keeps_value=False)
-        equation = equation.replace(outvars=equation.outvars[:1], params={"call": replace(call, options=options)})
+        bare = replace(call, options=call.options.without_keeping)
+        equation = equation.replace(outvars=equation.outvars[:1], params={"call": bare})
     return [True] * len(equation.invars), equation
 
 

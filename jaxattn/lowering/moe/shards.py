@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxattn.lowering.gemm.shards import in_order, paired
-from jaxattn.lowering.moe.operands import Forward, GradOperands, Kept, MoeOperands, MoeOptions
+from jaxattn.lowering.moe.operands import Forward, GradOperands, Kept, MoeOperands, MoeOptions, down_sizes
 from jaxattn.lowering.primitive import Call, Run
 from jaxattn.lowering.quantize.operands import Quantized
 from jaxattn.lowering.ragged.shards import matrices, part
@@ -74,8 +74,13 @@ def _token_parts(division: Division) -> int:
 
 
 def forward(operands: MoeOperands, call: Call, division: Division, run: Run) -> Forward:
-    y, kept = run(_local(operands, division, call.options), call)
-    return Forward(y, kept and Kept(kept.arrays, kept.parts * _token_parts(division)))
+    options, local = call.options, _local(operands, division, call.options)
+    if _token_parts(division) or not (dtypes := options.kept_dtypes(operands.x.dtype)):
+        y, kept = run(local, call)
+        return Forward(y, kept and Kept(kept.arrays, kept.parts * _token_parts(division)))
+    y = run(local, replace(call, options=options.without_keeping)).y
+    shape = (*y.shape[:-1], operands.experts.shape[-1], down_sizes(operands.down, options.transposed)[0])
+    return Forward(y, Kept(tuple(jax.lax.empty(shape, dtype) for dtype in dtypes), jnp.zeros(shape[:-3], jnp.int32)))
 
 
 def backward(operands: GradOperands, call: Call, division: Division, run: Run) -> MoeOperands:

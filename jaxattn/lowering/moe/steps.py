@@ -20,6 +20,8 @@ from jaxattn.lowering.two_way.operands import TwoWayOptions
 from jaxattn.lowering.two_way.primitive import two_way_op
 
 LAUNCHES = "jaxattn.lowering.moe.launches"
+_MOST_COUNTED = 4096
+"""Experts. A thread block holds a count for each."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Steps:
         return self.call.options
 
     def route(self, experts: jax.Array, weights: jax.Array, count: int) -> plain.Routing:
-        if self.config is None:
+        if self.config is None or count > _MOST_COUNTED:
             return plain.route(experts, weights, count)
         return late(LAUNCHES).route(experts, weights, count, self.arch)
 
@@ -54,8 +56,8 @@ class Steps:
             if not isinstance(weights, Quantized):
                 weights, k_first = self._quantised(weights, SCALE_BLOCK, k_first), False
         a, weights = usable([(a, False), (weights, k_first)], dtype, summed=False)
-        options = {"out_dtype": dtype, "transpose_b": not k_first, "exact": self.options.exact} | options
-        return RaggedOperands(a, weights, sizes, **fields), RaggedOptions(**options, clear=False)
+        bare = RaggedOptions(dtype, transpose_b=not k_first, exact=self.options.exact, clear=False)
+        return RaggedOperands(a, weights, sizes, **fields), replace(bare, **options)
 
     def multiply(self, operands: RaggedOperands, options: RaggedOptions) -> list[jax.Array]:
         chosen = options.activation and not operands.into

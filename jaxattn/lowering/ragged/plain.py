@@ -17,19 +17,19 @@ def product(operands: RaggedOperands, options: RaggedOptions) -> jax.Array:
     a, b = _picked(operands.a, operands.a_rows), _picked(operands.b, operands.b_rows)
     edges, rows = bounds(operands.sizes, a.shape[0]), jnp.arange(a.shape[0])[:, None]
 
-    def own(x: Any, start: jax.Array, stop: jax.Array, others: Any = 0) -> jax.Array:
-        return jnp.where((start <= rows) & (rows < stop), x, others)
+    def own(x: Any, ends: Any, others: Any = 0) -> jax.Array:
+        return jnp.where((ends[0] <= rows) & (rows < ends[1]), x, others)
 
     def multiplied(x: Any, y: Any, bias: Any = None) -> jax.Array:
         return dense.gemm(GemmOperands(x, y, bias), options.bare(jnp.float32))[0]
 
     if options.transpose_a:
-        return jax.lax.map(lambda ends: multiplied(own(a, *ends), own(b, *ends)), (edges[:-1], edges[1:]))
+        return jax.lax.map(lambda ends: multiplied(own(a, ends), own(b, ends)), (edges[:-1], edges[1:]))
 
     @jax.checkpoint
     def add_group(total: jax.Array, group: Any) -> tuple[jax.Array, None]:
         weights, bias, *ends = group
-        return own(multiplied(own(a, *ends), weights, bias), *ends, total), None
+        return own(multiplied(own(a, ends), weights, bias), ends, total), None
 
     zeros = vary_together((jnp.zeros(sizes(operands, options)[:2], jnp.float32), a))[0]
     return jax.lax.scan(add_group, zeros, (b, operands.bias, edges[:-1], edges[1:]))[0]

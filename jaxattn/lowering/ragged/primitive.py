@@ -11,7 +11,7 @@ from jax.interpreters import ad, partial_eval
 
 from jaxattn.configs import ragged as rules
 from jaxattn.configs.architectures import Architecture
-from jaxattn.configs.gemm import hopper_rule, portable_rule
+from jaxattn.configs.gemm import portable_rule
 from jaxattn.configs.gemm.hopper import HopperGemm
 from jaxattn.configs.gemm.portable import PortableGemm
 from jaxattn.configs.gemm.serving import HopperServingGemm
@@ -31,7 +31,7 @@ from jaxattn.lowering.sharding.division import Axes, Division
 REGISTRY = Registry(
     [
         Family(HopperServingGemm, rules.serving_rule, "jaxattn.lowering.ragged.launches.serving", rules.suits_serving),
-        Family(HopperGemm, hopper_rule, "jaxattn.lowering.ragged.launches.hopper", rules.suits_hopper),
+        Family(HopperGemm, rules.hopper_rule, "jaxattn.lowering.ragged.launches.hopper", rules.suits_hopper),
         Family(PortableGemm, portable_rule, "jaxattn.lowering.ragged.launches.portable"),
     ],
     candidates=rules.candidates,

@@ -21,12 +21,12 @@ def operands(**named: Any) -> list[Any]:
 def stack(name: str, x: Any, transposed: bool) -> Any:
     """A matrix for each group, as the primitives take them. Groups that share their scales each get a copy."""
     if isinstance(x, Quantized):
-        matrices = x if x.ndim == 3 else _merged(name, x, 1 if transposed else 2)
+        matrices = x if x.ndim == 3 else merged_like(name, x, 1 if transposed else 2)
         x = Quantized.tree_unflatten(weights.blocked(name, matrices, k_first=not transposed).block, jax.tree.leaves(x))
     return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (x.shape[0], *leaf.shape[1:])), x)
 
 
-def _merged(name: str, x: Quantized, axis: int) -> Quantized:
+def merged_like(name: str, x: Quantized, axis: int) -> Quantized:
     """The shapes of `x`, if its axis of gate and up were one with the next."""
     x.check()
     block = (1,) * (x.ndim - len(x.block)) + x.block
@@ -36,7 +36,10 @@ def _merged(name: str, x: Quantized, axis: int) -> Quantized:
             f"{name} must have a block of 1 on its axis of gate and up, and one that divides F, or be whole on both;"
             f" got {x.block} for shape {x.shape}"
         )
-    leaves = [jax.eval_shape(lambda y: jax.lax.collapse(y, axis, axis + 2), leaf) for leaf in jax.tree.leaves(x)]
+    leaves = [
+        jax.ShapeDtypeStruct((*y.shape[:axis], y.shape[axis] * y.shape[axis + 1], *y.shape[axis + 2 :]), y.dtype)
+        for y in jax.tree.leaves(x)
+    ]
     return Quantized.tree_unflatten((*block[:axis], *block[axis + 1 :]), leaves)
 
 

@@ -116,7 +116,7 @@ def _backward(how: How, residuals: _Residuals, cotangent: Any) -> tuple[MoeOpera
         return (MoeOperands(**gradients),)
     if residuals.options is None:
         return (MoeOperands(**gradients | residuals.arrays(cotangent)[0]),)
-    got = replace(how, options=residuals.options).run(moe_grad_op, GradOperands(*residuals.arrays, cotangent))
+    got = replace(how, options=residuals.options).run(moe_grad_op, GradOperands._make([*residuals.arrays, cotangent]))
     for name in residuals.options.wanted:
         gradients[name] = sum_to(getattr(got, name), getattr(residuals.wanted, name))
     return (MoeOperands(**gradients),)

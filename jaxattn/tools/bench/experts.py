@@ -22,6 +22,7 @@ WORKLOADS = (RaggedDot, Moe)
 PRODUCTS = [(128, 65536, 2048, 1536), (128, 65536, 768, 2048), (32, 32768, 2880, 5760), (32, 32768, 7168, 4096)]
 LAYERS = {"Qwen3-30B-A3B": (2048, 768, 128, 8), "gpt-oss-20b": (2880, 2880, 32, 4), "Mixtral-8x7B": (4096, 14336, 8, 2)}
 TRAINING_TOKENS, DECODE_TOKENS = 8192, [1, 4, 16, 64]
+_TURNS = 4
 
 type Program = tuple[sustained.Loop, list[Any]]
 
@@ -36,17 +37,14 @@ def _program(function: Callable[..., Any], *arguments: Any) -> Program:
     return sustained.Loop(function, arguments), list(arguments)
 
 
-def _check(name: str, program: Program, expected: Any) -> None:
+def _check(name: str, got: Any, expected: Any) -> None:
     """A wrong result is not timed."""
-    if not (error := float(samples.difference(program[0](*program[1]), expected))) <= samples.LARGEST_DIFFERENCE:
+    if not (error := float(samples.difference(got, expected))) <= samples.LARGEST_DIFFERENCE:
         raise RuntimeError(f"{name}: the result differs from jnp's by {error:.3g} of its norm")
 
 
-def _checked(name: str, call: Moe) -> Program:
-    program = _program(call.run, call.sample())
-    plain = jax.jit(functools.partial(call.run, implementation="xla"), compiler_options=untuned())
-    _check(name, program, plain(*program[1]))
-    return program
+def _plain(call: Moe, x: Arrays) -> Arrays:
+    return dict(jax.jit(functools.partial(call.run, implementation="xla"), compiler_options=untuned())(x))
 
 
 def measure_product(call: RaggedDot) -> report.Row:
@@ -66,7 +64,7 @@ def measure_product(call: RaggedDot) -> report.Row:
     row: report.Row = {"G_x_M_x_K_x_N": name}
     for label, of in (("forward", "out"), ("da", "a"), ("db", "b")):
         programs = [_program(functools.partial(result, product, of), x) for product in (ours, batched)]
-        _check(name, (programs[0][0], [equal]), programs[1][0](x))
+        _check(name, programs[0][0](equal), programs[1][0](x))
         time, peer_time = sustained.race(programs)
         row |= {f"{label}_TFLOP/s": call.flops() / time / 1e6, f"{label}_vs_equal": peer_time / time}
     return row
@@ -78,7 +76,8 @@ def _six_products(rows: jax.Array, hidden: jax.Array, up: jax.Array, down: jax.A
 
 
 def measure_training(name: str, call: Moe) -> report.Row:
-    loop, [x] = even = _checked(name, call)
+    loop, [x] = even = _program(call.run, call.sample())
+    _check(name, loop(x), _plain(call, x))
     routings = (jnp.asarray(replace(call, crowding=share).routing(), jnp.int32) for share in (0.5, 1))
     crowded = [(loop, [x | {"experts": experts}]) for experts in routings]
     each = call.tokens * call.top // call.experts
@@ -89,9 +88,27 @@ def measure_training(name: str, call: Moe) -> report.Row:
     return {"layer": name, **figures, "half_to_one_vs_even": time / half_time, "all_to_one_vs_even": time / all_time}
 
 
+def _in_turn(call: Moe, x: Arrays) -> list[jax.Array]:
+    """Each call reads other experts than the last, as a model's layers do, so that none finds them in the cache."""
+    results, last = [], x["x"]
+    for experts in x["experts"]:
+        rows, last = jax.lax.optimization_barrier((x["x"], last))
+        last = call.forward(x | {"x": rows, "experts": experts})
+        results.append(last)
+    return results
+
+
+def _decoding(name: str, call: Moe) -> Program:
+    x = call.sample()
+    turns = [(x["experts"] + turn * call.experts // _TURNS) % call.experts for turn in range(_TURNS)]
+    program = _program(functools.partial(_in_turn, call), x | {"experts": turns})
+    _check(name, program[0](*program[1])[0], _plain(call, x))
+    return program
+
+
 def measure_decode(name: str, call: Moe, copy: float) -> report.Row:
     packed = replace(call, mxfp4=True, transpose_weights=True)
-    time, packed_time = sustained.race([_checked(name, call), _checked(name, packed)])
+    time, packed_time = (each / _TURNS for each in sustained.race([_decoding(name, call), _decoding(name, packed)]))
     figures = {"µs": time, "of_copy": call.bytes_moved() / time / 1e3 / copy, "mxfp4_µs": packed_time}
     return {"layer": f"{name}, {call.tokens} tokens", **figures, "mxfp4_vs_bf16": time / packed_time}
 

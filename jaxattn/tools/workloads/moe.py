@@ -77,7 +77,7 @@ class Moe(Workload):
         matrices = {name: x[name] * max(k, 1) ** -0.5 for name, k in (("up", self.d), ("down", self.f))}
         if self.mxfp4:
             block = (32,) if self.transpose_weights else (32, 1)
-            formats = {"dtype": jnp.float4_e2m1fn, "scale_dtype": jnp.float8_e8m0fnu}
+            formats: dict[str, Any] = {"dtype": jnp.float4_e2m1fn, "scale_dtype": jnp.float8_e8m0fnu}
             return x | {name: quantize(w, block, **formats) for name, w in matrices.items()}
         return x | matrices
 
@@ -102,7 +102,7 @@ _example = functools.partial(Example.of, kind=Moe, typical=(4096, 2048, 768, 16,
 _decode = functools.partial(Example.of, kind=Moe, typical=(4, 2880, 2880, 32, 4), small=(3, 64, 32, 7, 2))
 
 EXAMPLES = (
-    _example("moe, gradients", bias=True, grad=True),
+    _example("moe, gradients", grad=True),
     _example("moe, fp8", small=(20, 48, 128, 3, 2), fp8=True, grad=True),
     _decode("moe, decode"),
     _decode("moe, decode in mxfp4", bias=True, transpose_weights=True, mxfp4=True),

@@ -52,15 +52,15 @@ def make_buffers(
     """The queue, whose items are full after so many arrivals, the feed, and each band's staging buffer."""
     BANDS: gl.constexpr = (plan.block_m + ROWS - 1) // ROWS
     a_buffers, staging = (), ()
-    for _ in gl.static_range(BANDS):
+    for band in gl.static_range(BANDS):
         a_buffers += (_allocate_operand(a.dtype, ROWS, plan.transpose_a, plan),)
-        if plan.staged:
+        if plan.staged and band < 2:
             staging += (_allocate(out[0].dtype, 2, ROWS, out[0].block_shape[-1]),)
-    if plan.side_by_side:
-        b_buffers = [_allocate_operand(a.dtype, 2 * plan.block_n, not plan.transpose_b, plan)]
+    if plan.side_by_side or plan.ends_in_half:
+        b_buffers = [_allocate_operand(a.dtype, plan.halves * plan.block_n, not plan.transpose_b, plan)]
     else:
         b_buffers = [_allocate(part.dtype, plan.stages, part.block_shape[-2], part.block_shape[-1]) for part in b]
-    queue = Queue(make_ring(plan.stages, ARRIVALS, WARPGROUP * BANDS), a_buffers, b_buffers)
+    queue = Queue(make_ring(plan.stages, ARRIVALS, WARPGROUP * min(BANDS, 2)), a_buffers, b_buffers)
     lent = ()
     for band in gl.static_range(BANDS if len(sources.descriptors) else 0):
         lent += (

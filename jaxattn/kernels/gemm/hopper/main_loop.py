@@ -24,13 +24,19 @@ from jaxattn.kernels.pipeline import await_full, release, stage
 
 @gluon.jit
 def _zeros(queue: Queue, PART: gl.constexpr, plan: gl.constexpr) -> gl.tensor:
-    WIDTH: gl.constexpr = plan.widths[PART % len(plan.widths)] * (2 if plan.side_by_side else 1)
+    WIDTH: gl.constexpr = plan.widths[PART % len(plan.widths)] * (2 if plan.side_by_side else 1) // (1 + PART // len(queue.b))
     return gl.zeros([ROWS, WIDTH], gl.float32, product_layout(WIDTH, queue.b[0].dtype.primitive_bitwidth))
 
 
 @gluon.jit
 def _operands(queue: Queue, n: gl.tensor, BAND: gl.constexpr, PART: gl.constexpr, plan: gl.constexpr) -> tuple:
-    x, w = stage(queue.a[BAND], n), stage(queue.b[PART], n)
+    if PART < len(queue.b):
+        x, w = stage(queue.a[BAND], n), stage(queue.b[PART], n)
+        if plan.ends_in_half and plan.block_n < w.shape[0 if plan.transpose_b else 1]:
+            w = w.slice(0, plan.block_n, dim=0 if plan.transpose_b else 1)
+    else:  # The warpgroups share a third band, by halves of its columns.
+        x, w = stage(queue.a[2], n), stage(queue.b[0], n)
+        w = w.slice(BAND * plan.block_n // 2, plan.block_n // 2, dim=0 if plan.transpose_b else 1)
     if plan.transpose_a:
         x = x.permute((1, 0))
     if plan.transpose_b:
@@ -41,7 +47,7 @@ def _operands(queue: Queue, n: gl.tensor, BAND: gl.constexpr, PART: gl.constexpr
 @gluon.jit
 def _product(queue: Queue, n: gl.tensor, tile: Tile, BAND: gl.constexpr, plan: gl.constexpr) -> tuple:
     """One step's MMAs are always queued behind the last's, so the tensor cores never wait for this warpgroup."""
-    PARTS: gl.constexpr = len(queue.b)
+    PARTS: gl.constexpr = len(queue.b) + len(queue.a) // 3
     # A wait must name some tensor, and the accumulators are still in flight.
     nothing = gl.zeros([ROWS, 8], gl.float32, product_layout(8, 16))
     await_full(queue.ring, n)

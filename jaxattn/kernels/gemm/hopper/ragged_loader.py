@@ -41,6 +41,21 @@ def _copied_bytes(a: tma.tensor_descriptor, bands: int, b: tuple) -> int:
 
 
 @gluon.jit
+def is_half(tile: Tile, grid: Grid, plan: gl.constexpr) -> gl.tensor:
+    return grid.n - tile.column <= plan.block_n // 2
+
+
+@gluon.jit
+def _part(queue: Queue, n: gl.tensor, tile: Tile, grid: Grid, PART: gl.constexpr, plan: gl.constexpr) -> tuple:
+    """The first column of a part of the weights, and its buffer."""
+    if plan.ends_in_half:
+        WIDTH: gl.constexpr = plan.block_n // 2
+        return tile.column + PART * WIDTH, stage(queue.b[0], n).slice(PART * WIDTH, WIDTH, 0 if plan.transpose_b else 1)
+    else:
+        return first_column(tile, grid, PART, plan), part_buffer(queue, n, PART, plan)
+
+
+@gluon.jit
 def _look_up(matrix: Picked, first: gl.tensor, stop: gl.tensor, COUNT: gl.constexpr) -> gl.tensor:
     """-1 from `stop` on."""
     VECTOR: gl.constexpr = 128 // matrix.data.dtype.element_ty.primitive_bitwidth
@@ -59,11 +74,11 @@ def _gather(matrix: Picked, rows: gl.tensor, column: gl.tensor, buffer: gl.share
 
 @gluon.jit
 def _load_rows(
-    operands: Operands, queue: Queue, n: gl.tensor, tile: Tile, sources: Sources, grid: Grid, plan: gl.constexpr
-) -> None:
-    """A tile of ragged rows. Those past its group's end hold anything, and their products are never stored."""
-    BANDS: gl.constexpr = len(queue.a)
-    HEIGHT: gl.constexpr = plan.block_m // BANDS
+    operands: Operands, queue: Queue, n: gl.tensor, tile: Tile, sources: Sources, grid: Grid, BANDS: gl.constexpr,
+    plan: gl.constexpr,
+) -> None:  # fmt: skip
+    """The first `BANDS` of a tile of ragged rows."""
+    HEIGHT: gl.constexpr = min(plan.block_m, ROWS)
     PICKED: gl.constexpr = operands.picked_a is not None
     picks = ()
     for band in gl.static_range(BANDS if PICKED else 0):
@@ -72,9 +87,9 @@ def _load_rows(
         item, depth = n + step, step * plan.block_k
         barrier = reserve(queue.ring, item, _copied_bytes(operands.a, 0 if PICKED else BANDS, operands.b))
         for part in gl.static_range(len(operands.b)):
-            column = first_column(tile, grid, part, plan)
+            column, weights = _part(queue, item, tile, grid, part, plan)
             place = [tile.example, column, depth] if plan.transpose_b else [tile.example, depth, column]
-            tma.async_load(operands.b[part], place, barrier, part_buffer(queue, item, part, plan))
+            tma.async_load(operands.b[part], place, barrier, weights)
         for band in gl.static_range(BANDS):
             buffer = stage(queue.a[band], item)
             if HEIGHT < ROWS:
@@ -118,8 +133,8 @@ def _load_depths(
             ahead = _look_up(picked, rows[0] + plan.block_k, stop, plan.block_k)
         barrier = reserve(queue.ring, item, BYTES)
         for part in gl.static_range(len(operands.b)):
-            column = first_column(tile, grid, part, plan)
-            _copy_rows(operands.b[part], operands.picked_b, rows, column, barrier, stage(queue.b[part], item))
+            column, buffer = _part(queue, item, tile, grid, part, plan)
+            _copy_rows(operands.b[part], operands.picked_b, rows, column, barrier, buffer)
         for band in gl.static_range(len(queue.a)):
             _copy_rows(operands.a, operands.picked_a, rows, tile.row + band * ROWS, barrier, stage(queue.a[band], item))
         if picked is not None:
@@ -127,9 +142,23 @@ def _load_depths(
 
 
 @gluon.jit
+def _load_steps(
+    operands: Operands, queue: Queue, n: gl.tensor, tile: Tile, depths: gl.tuple, sources: Sources, grid: Grid,
+    plan: gl.constexpr,
+) -> None:  # fmt: skip
+    if plan.transpose_a:
+        _load_depths(operands, queue, n, tile, depths[0], depths[1], grid, plan)
+    else:  # Rows past the group's end hold anything, and their products are never stored.
+        bands = gl.minimum(gl.cdiv(tile.row_stop - tile.row, ROWS), len(queue.a))
+        for count in gl.static_range(1, len(queue.a) + 1):
+            if bands == count:
+                _load_rows(operands, queue, n, tile, sources, grid, count, plan)
+
+
+@gluon.jit
 def _announce(
     mailbox: Mailbox, done: gl.tensor, index: gl.tensor, table: gl.tensor, grid: Grid, plan: gl.constexpr
-) -> tuple:
+) -> list:
     """The numbers of a tile, and the range that it sums over. Past the last tile the first number is -1."""
     zero = gl.cast(0, gl.int32)
     numbers = (zero - 1, zero, zero, zero, zero, zero, zero)
@@ -162,16 +191,20 @@ def load(
     numbers = _announce(mailbox, done, gl.program_id(0), table, grid, plan)
     while numbers[0] >= 0:
         tile = as_tile(numbers, plan)
-        if plan.transpose_a:
-            _load_depths(operands, queue, n, tile, numbers[5], numbers[6], grid, plan)
+        if plan.ends_in_half and is_half(tile, grid, plan):
+            first_part = Operands(operands.a, operands.b[:1], operands.picked_a, operands.picked_b)
+            _load_steps(first_part, queue, n, tile, numbers[5:], sources, grid, plan)
         else:
-            _load_rows(operands, queue, n, tile, sources, grid, plan)
+            _load_steps(operands, queue, n, tile, numbers[5:], sources, grid, plan)
         n, done = n + tile.stop, done + 1
         # Now, while the queue is at its fullest.
         index = gl.num_programs(0) + uniform(gl.atomic_add(counter, 1, sem="relaxed"))
         numbers = _announce(mailbox, done, index, table, grid, plan)
         if len(feed.buffers):
-            n = feed_rows(sources.descriptors, feed, n, tile, grid, plan)
+            if plan.ends_in_half and is_half(tile, grid, plan):
+                n = feed_rows(sources.descriptors, feed, n, tile, grid, plan.half)
+            else:
+                n = feed_rows(sources.descriptors, feed, n, tile, grid, plan)
     if gl.num_warps() > 1:
         async_copy.commit_group()
         async_copy.wait_group(0)

@@ -49,6 +49,10 @@ class Plan(NamedTuple):
     narrow_format: Format = E4M3
     overlapping: bool = False
     """A band that would overhang the last row moves back, and repeats some rows. Filling with zeros is slower."""
+    half: Any = None
+    """The plan for half the columns: of a third band, or of a half tile."""
+    ends_in_half: bool = False
+    """Whether a row ends in a half tile. The weights are then loaded in two parts, or only the first."""
 
 
 class Queue(NamedTuple):

@@ -25,13 +25,22 @@ def _own_scales(scales: Scales, group: gl.tensor) -> Scales | None:
 
 
 @gluon.jit
+def _own_split(at: Tile, group: gl.tensor, grid: Grid, plan: gl.constexpr) -> Tile:
+    split = gl.program_id(0) % plan.splits
+    first, stop = split * grid.steps // plan.splits, (split + 1) * grid.steps // plan.splits
+    return Tile(group, split, at.row, at.row_stop, at.column, first, stop)
+
+
+@gluon.jit
 def ragged_serving_sm90(
     operands: Operands, scales: gl.tuple, table: gl.tensor, grid: Grid, inputs: gl.tuple, out: gl.tuple,
     EPILOGUE: gl.constexpr, FUNCTION: gl.constexpr, plan: gl.constexpr,
 ) -> None:  # fmt: skip
     """`grid.m` is 0, since the groups share one matrix of results."""
-    if gl.program_id(0) < gl.load(table) * grid.column_tiles:
-        tile = locate_rows(gl.program_id(0), table, grid, plan)
+    index = gl.program_id(0) // plan.splits
+    if index < gl.load(table) * grid.column_tiles:
+        at = locate_rows(index, table, grid, plan)
+        tile = _own_split(at, at.example, grid, plan)
         own = [_own_scales(half, tile.example) for half in scales]
         multiply(tile, operands, own, inputs, (), None, grid, out, EPILOGUE, FUNCTION, plan)
 
@@ -41,11 +50,11 @@ def chosen_serving_sm90(
     operands: Operands, scales: gl.tuple, chosen: Chosen, grid: Grid, inputs: gl.tuple, out: gl.tuple,
     EPILOGUE: gl.constexpr, FUNCTION: gl.constexpr, SLOTS: gl.constexpr, plan: gl.constexpr,
 ) -> None:  # fmt: skip
-    at = locate(gl.program_id(0), grid, plan.block_m, plan.block_n)
+    at = locate(gl.program_id(0) // plan.splits, grid, plan.block_m, plan.block_n)
     # Each warp reads all the slots, so that none waits for another.
     LAYOUT: gl.constexpr = gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [gl.num_warps(), 1], [1, 0]))
     group, needed = chosen_group(at.example, chosen, gl.arange(0, SLOTS, LAYOUT))
     if needed:
-        tile = Tile(group, gl.to_tensor(0), at.row, at.row_stop, at.column, at.first, at.stop)
+        tile = _own_split(at, group, grid, plan)
         own = [_own_scales(half, group) for half in scales]
         multiply(tile, operands, own, inputs, (), None, grid, out, EPILOGUE, FUNCTION, plan)

@@ -11,7 +11,7 @@ from jaxattn import formats
 from jaxattn.configs.gemm.hopper import HopperGemm
 from jaxattn.kernels.gemm.hopper.ragged import ragged_sm90
 from jaxattn.kernels.gemm.hopper.ragged_loader import Operands, Picked
-from jaxattn.kernels.gemm.hopper.records import RAGGED_ROWS
+from jaxattn.kernels.gemm.hopper.records import RAGGED_ROWS, ROWS, Plan
 from jaxattn.kernels.hopper import shared_layout
 from jaxattn.lowering.gemm.launches import hopper as dense
 from jaxattn.lowering.gemm.launches.product import Epilogue
@@ -21,10 +21,17 @@ from jaxattn.lowering.runtime.launch import launch
 from jaxattn.lowering.runtime.records import Descriptor, Output
 
 
+
 class Product(RaggedProduct, dense.Product):
     def multiply(self, config: HopperGemm, epilogue: Epilogue, out: tuple[Output, ...]) -> list[jax.Array]:
         ragged, arguments = self.ragged, self._ragged_arguments(config, self.arguments(config, epilogue, out))
         a, b = arguments.pop("a"), arguments.pop("b")
+        plan = arguments["plan"]
+        if plan.widths == (256,) and 0 < self.problem.n % 256 <= 128 and not self.problem.quantised:
+            plan = plan._replace(ends_in_half=True)
+            b = (replace(b[0], block=(128, plan.block_k)[:: 1 if plan.transpose_b else -1]),) * 2
+        if plan.ends_in_half or plan.block_m > 2 * ROWS.value:
+            arguments["plan"] = plan._replace(half=_halved(plan)._replace(half=_halved(_halved(plan))))
         if self.problem.transpose_a:
             a, b = _ragged(a), tuple(map(_ragged, b))
         else:
@@ -50,6 +57,10 @@ class Product(RaggedProduct, dense.Product):
         if x is self.operands.a and self.ragged.a_rows is not None and hasattr(x, "scales"):
             x = x.tree_unflatten(x.block, [x.values, jnp.take(x.scales, self.ragged.a_rows, 1, mode="clip")])
         return super()._scales(x, k_first)
+
+
+def _halved(plan: Plan) -> Plan:
+    return plan._replace(block_n=plan.block_n // 2, widths=(plan.block_n // 2,))
 
 
 def _picked(x: Any, rows: jax.Array | None) -> Picked | None:

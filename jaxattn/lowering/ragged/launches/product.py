@@ -1,6 +1,6 @@
 """What both families' ragged launches add to a dense product's: the table of groups, and the place of each's arrays."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.gemm import GemmConfig
 from jaxattn.configs.ragged import RaggedProblem
-from jaxattn.configs.tiles import cdiv, power_of_two
+from jaxattn.configs.tiles import cdiv, power_of_two, warp_counts
 from jaxattn.kernels.batch import Batched
-from jaxattn.kernels.gemm.groups import ENTRIES, ENTRY, Chosen, list_groups, list_row_tiles
+from jaxattn.kernels.gemm.groups import ENTRY, Chosen, list_groups, list_row_tiles
 from jaxattn.kernels.gemm.ragged_epilogues import WeightedInputs, weighted
 from jaxattn.kernels.gemm.scheduler import Grid
 from jaxattn.lowering.gemm.launches.product import BaseProduct
@@ -20,7 +20,7 @@ from jaxattn.lowering.runtime.launch import launch
 from jaxattn.lowering.runtime.records import Output, Stride, Updated
 
 _BAND_ROWS = 3072
-"""A group with more is cut into even bands."""
+"""A group with more is cut into even bands, each of which reads its weights again."""
 
 
 @dataclass(frozen=True)
@@ -74,16 +74,13 @@ class RaggedProduct(BaseProduct):
         entries, more = problem.groups, {"m": problem.k}
         if not problem.transpose_a:
             kernel, entries = list_row_tiles, problem.row_tiles(config.block_m)
-            more = {"m": problem.m, "block_m": config.block_m, "band": _BAND_ROWS // config.block_m}
-        table = Output((1 + entries, ENTRY.value), jnp.int32)
-        programs, options = cdiv(entries, ENTRIES.value), {"num_warps": 4}
-        return launch(
-            kernel, programs, self.arch, options, sizes=self.ragged.sizes, groups=problem.groups, table=table, **more
-        )[0]
+            more = {"m": problem.m, "band": _BAND_ROWS // config.block_m, "BLOCK_M": config.block_m}
+        table, options = Output((1 + entries, ENTRY.value), jnp.int32), {"num_warps": warp_counts(self.arch)[0]}
+        return launch(kernel, problem.groups, self.arch, options, sizes=self.ragged.sizes, table=table, **more)[0]
 
     def _grid(self, config: GemmConfig, block_n: int, halves: int) -> Grid:
         """Its `total` is the most tiles that there can be."""
-        grid, problem = super()._grid(config, block_n, halves), self.problem
+        grid, problem = super()._grid(replace(config, splits=1), block_n, halves), self.problem
         if problem.slots:
             return grid._replace(total=problem.chosen * grid.total)
         if problem.transpose_a:
