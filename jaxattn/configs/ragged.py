@@ -111,4 +111,8 @@ def serving_rule(problem: RaggedProblem, arch: Architecture) -> Choice:
 
 def candidates(problem: RaggedProblem, arch: Architecture) -> Sequence[Config]:
     own = _serving_ranked(problem, arch) if suits_serving(problem, arch) else []
-    return [*own, *[_TALL] * _suits_tall(problem, arch), *(x for x in gemm.candidates(problem, arch) if x.portable or suits_hopper(problem, arch))]
+    return [
+        *own,
+        *[_TALL] * _suits_tall(problem, arch),
+        *(x for x in gemm.candidates(problem, arch) if x.portable or suits_hopper(problem, arch)),
+    ]

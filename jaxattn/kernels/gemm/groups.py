@@ -43,9 +43,7 @@ def _write(table: tl.tensor, entries: tl.tensor, fields: tl.tuple, mask: tl.tens
 
 
 @triton.jit
-def list_row_tiles(
-    sizes: tl.tensor, m: tl.tensor, band: tl.tensor, table: tl.tensor, BLOCK_M: tl.constexpr
-) -> None:
+def list_row_tiles(sizes: tl.tensor, m: tl.tensor, band: tl.tensor, table: tl.tensor, BLOCK_M: tl.constexpr) -> None:
     """A program lists one group's tiles, in even bands of at most `band`, which are walked as in a dense product.
 
     An entry has its group, and its band's first row, end and first entry.

@@ -26,7 +26,9 @@ def route(experts: jax.Array, weights: jax.Array, count: int, arch: Architecture
     common = {"slots": routing.Slots(experts, experts.size, span, count), "BINS": bins, "BLOCK": _BLOCK}
     counts = None
     if experts.size > _ALONE:
-        [counts] = launch(routing.count_slots, programs, arch, options, counts=Output((programs, bins), jnp.int32), **common)
+        [counts] = launch(
+            routing.count_slots, programs, arch, options, counts=Output((programs, bins), jnp.int32), **common
+        )
     shapes = [(count,), (experts.size,), (experts.size,), experts.shape]
     results = launch(
         routing.route,

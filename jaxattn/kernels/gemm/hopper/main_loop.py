@@ -24,7 +24,9 @@ from jaxattn.kernels.pipeline import await_full, release, stage
 
 @gluon.jit
 def _zeros(queue: Queue, PART: gl.constexpr, plan: gl.constexpr) -> gl.tensor:
-    WIDTH: gl.constexpr = plan.widths[PART % len(plan.widths)] * (2 if plan.side_by_side else 1) // (1 + PART // len(queue.b))
+    WIDTH: gl.constexpr = (
+        plan.widths[PART % len(plan.widths)] * (2 if plan.side_by_side else 1) // (1 + PART // len(queue.b))
+    )
     return gl.zeros([ROWS, WIDTH], gl.float32, product_layout(WIDTH, queue.b[0].dtype.primitive_bitwidth))
 
 

@@ -21,7 +21,6 @@ from jaxattn.lowering.runtime.launch import launch
 from jaxattn.lowering.runtime.records import Descriptor, Output
 
 
-
 class Product(RaggedProduct, dense.Product):
     def multiply(self, config: HopperGemm, epilogue: Epilogue, out: tuple[Output, ...]) -> list[jax.Array]:
         ragged, arguments = self.ragged, self._ragged_arguments(config, self.arguments(config, epilogue, out))

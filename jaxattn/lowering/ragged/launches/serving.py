@@ -32,4 +32,6 @@ class Product(RaggedProduct, dense.Product):
             if ragged.a_rows is not None:  # This kernel has no warps to spare for a gather.
                 a = replace(a, base=jnp.take(ragged.a, ragged.a_rows, 0, mode="clip"))
         operands = Operands(a, tuple(stacked(half, problem.groups) for half in b), None)
-        return launch(kernel, grid.total * config.splits, self.arch, self.compiler_options(config), operands=operands, **arguments)
+        return launch(
+            kernel, grid.total * config.splits, self.arch, self.compiler_options(config), operands=operands, **arguments
+        )
