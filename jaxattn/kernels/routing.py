@@ -50,7 +50,7 @@ def route(
     slots: Slots, weights: tl.tensor, counts: tl.tensor, routing: Routing, TOP: tl.constexpr, BINS: tl.constexpr,
     BLOCK: tl.constexpr, COUNTS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A counting sort. It reads `COUNTS` rows of `counts` at a time. Without those it counts all the slots, at most so many."""
+    """A counting sort. It reads `COUNTS` rows of `counts` at a time, or without those counts up to so many slots."""
     bins, places = tl.arange(0, BINS), tl.arange(0, BLOCK)
     sizes, earlier = tl.zeros([BINS], tl.int32), tl.zeros([BINS], tl.int32)
     if counts is None:

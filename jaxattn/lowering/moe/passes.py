@@ -1,6 +1,6 @@
 """The forward and backward passes, for one example on one device.
 
-Products pick their rows from the tokens as they load them, unless a copy in the experts' order costs less. None is kept.
+Products pick their rows from the tokens as they load them, unless a copy in the experts' order costs less.
 """
 
 from dataclasses import replace

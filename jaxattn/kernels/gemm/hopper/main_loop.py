@@ -32,7 +32,7 @@ def _zeros(queue: Queue, PART: gl.constexpr, plan: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _operands(queue: Queue, n: gl.tensor, BAND: gl.constexpr, PART: gl.constexpr, plan: gl.constexpr) -> tuple:
-    if PART < len(queue.b):
+    if len(queue.b) > PART:
         x, w = stage(queue.a[BAND], n), stage(queue.b[PART], n)
         if plan.ends_in_half and plan.block_n < w.shape[0 if plan.transpose_b else 1]:
             w = w.slice(0, plan.block_n, dim=0 if plan.transpose_b else 1)
