@@ -182,6 +182,8 @@ def _preferred(problem: DecodeProblem, arch: Architecture) -> DecodeAttention:
         # gfx11 holds each operand of a product twice.
         if arch.name.startswith("gfx11") or (radeon and (width > 128 or problem.key_group or problem.value_group)):
             block_k = 16
+        elif radeon:
+            block_k = min(block_k, 32)
         warps = 2 if radeon and block_k * problem.row_bytes[0] < 16 * 128 else 4  # For 16 bytes a thread
         return DecodeAttention(
             rows, block_k, warps, 1, 1, 2 if width * problem.itemsize <= 256 and rows == 16 else 1, chiplets, True
