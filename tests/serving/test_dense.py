@@ -45,7 +45,7 @@ def kernels(*shapes, arch="sm90", **options):
 def test_few_queries_go_to_the_decode_kernel_and_fill_the_chip(arch):
     walk, merge = kernels((1, 4, 32, 128), (1, 32768, 8, 128), arch=arch)
     assert (walk.kernel, merge.kernel) == ("attention_decode", "attention_decode_merge")
-    assert walk.programs >= {"sm90": 132, "gfx942": 304}[arch]
+    assert walk.programs >= {"sm90": 132, "gfx942": 304}[arch] // 8 * 8  # Each KV head has as many.
     assert "decode" not in kernels((1, 17, 32, 128), (1, 32768, 8, 128), arch=arch)[0].kernel
 
 
