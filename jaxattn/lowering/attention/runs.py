@@ -61,7 +61,8 @@ def _paged_runs(operands: AttentionOperands) -> Run:
 
     sequence = (jnp if jax.export.is_symbolic_dim(count) else np).arange(count, dtype=np.int32)
     lower, upper = given(visibility.lower, -capacity), given(visibility.upper, capacity)
-    query, asking, stop = 0, q_size, capacity
+    query: Any = 0
+    asking, stop = q_size, capacity
     if kv.kv_lengths is not None:  # Positions follow the lengths as given, so one past the table shifts no diagonal.
         keys = jnp.clip(kv.kv_lengths, 0, FAR)
         asking = q_size if kv.q_lengths is None else jnp.clip(kv.q_lengths, 0, FAR)

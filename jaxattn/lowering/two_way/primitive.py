@@ -49,7 +49,7 @@ class TwoWay(Op):
 
 def plain_copies(x: Any, options: TwoWayOptions) -> Copies:
     x, (straight, transposed) = x.dequantize() if isinstance(x, Quantized) else x, options.schemes
-    return straight and quantize(x, straight), transposed and quantize(x.mT, transposed)
+    return quantize(x, straight) if straight else None, quantize(x.mT, transposed) if transposed else None
 
 
 two_way_op = TwoWay()

@@ -46,7 +46,7 @@ def _merge(
 
 
 @triton.jit
-def take_tickets(share: Share, parts: Parts, packing: tl.constexpr) -> tuple:
+def take_tickets(share: Share, parts: Parts, packing: tl.constexpr) -> tuple | None:
     """For a share's first and last tile. No other can have parts."""
     tickets = None
     if parts is not None and parts.counters is not None:
