@@ -2,9 +2,20 @@
 
 import jax
 import numpy as np
+import pytest
 
 from jaxattn import Quantized
 from tests.gemm.oracle import ACTIVATIONS, numbers
+
+
+def every_config(cases):
+    """Parametrises a test by each case's name and its configs. Its `gpu_configs` run only on a GPU."""
+    listed = [
+        pytest.param(name, config, marks=[pytest.mark.gpu] * (config not in case.configs))
+        for name, case in cases.items()
+        for config in (*case.configs, *case.gpu_configs)
+    ]
+    return pytest.mark.parametrize(("name", "config"), listed, ids=str)
 
 
 def step(op, given, cotangent, **options):

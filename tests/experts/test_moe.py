@@ -86,15 +86,7 @@ def check(got, plain, exact, dtype):
         assert np.linalg.vector_norm(np.float64(plain[key]) - exact[key]) <= limit
 
 
-@pytest.mark.parametrize(
-    ("name", "config"),
-    [
-        pytest.param(name, config, marks=[pytest.mark.gpu] * (config not in case.configs))
-        for name, case in CASES.items()
-        for config in (*case.configs, *case.gpu_configs)
-    ],
-    ids=str,
-)
+@oracle.every_config(CASES)
 @pytest.mark.shares_references
 def test_kernels(name, config):
     case = CASES[name]

@@ -66,15 +66,7 @@ def expected(name):
     return plain(*case.arguments()), oracle.ragged_dot(*case.arguments(), **case.options)
 
 
-@pytest.mark.parametrize(
-    ("name", "config"),
-    [
-        pytest.param(name, config, marks=[pytest.mark.gpu] * (config not in case.configs))
-        for name, case in CASES.items()
-        for config in (*case.configs, *case.gpu_configs)
-    ],
-    ids=str,
-)
+@oracle.every_config(CASES)
 @pytest.mark.shares_references
 def test_kernels(name, config):
     case = CASES[name]
