@@ -29,6 +29,8 @@ from jaxattn.lowering.runtime.records import Output, Stride
 
 L2_BYTES = 24 * 2**20
 """For the operands of the heads that are worked on together."""
+_SHORT = 512
+"""Up to so many keys memory sets the sm90 kernels' pace, so a head's tiles run at once and read its keys only once."""
 
 
 def _padded(x: jax.Array) -> jax.Array:
@@ -152,6 +154,9 @@ class Layout:
         # With too few tiles in the last group, its heaviest would finish long after the rest.
         enough = self.arch.units * (1 if tiling.key_major else 2)
         together = max(together, cdiv(enough, programs)) if problem.uneven else 1
+        short = problem.uneven and problem.kv_size <= _SHORT and heads * programs > 3 * self.arch.units
+        if short and tiling.never_empty and not tiling.key_major:
+            together = cdiv(self.arch.units, programs)
         # Each chiplet takes a range of heads. A group that straddled two would leave one the heavy end.
         if tiling.chiplets > 1:
             share, most = cdiv(heads, tiling.chiplets), cdiv(together, tiling.chiplets)
