@@ -145,7 +145,9 @@ def added(y: jax.Array, residual: ArrayLike | None) -> jax.Array:
 
 
 def _under_qwix(layer: Linear | Projection, has_rule: bool) -> bool:
-    if has_rule and (layer.batch_invariant or isinstance(layer.kernel.get_value(), Quantized)):
+    # qwix may have put an object of its own in the kernel's place.
+    quantised = isinstance(layer.kernel, nnx.Variable) and isinstance(layer.kernel.get_value(), Quantized)
+    if has_rule and (layer.batch_invariant or quantised):
         raise ValueError("a qwix rule cannot apply to a layer that is batch_invariant, or whose kernel is Quantized")
     return has_rule
 

@@ -102,7 +102,7 @@ def test_bad_arguments(error, message, call):
 @pytest.mark.parametrize("inputs", ["bfloat16", "float16"])
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "int8", "uint8", "int4", "uint4", E2M1])
 def test_every_code_is_widened_exactly(dtype, inputs):
-    codes = np.arange(256, dtype=np.uint8) % (1 << jax.dtypes.itemsize_bits(dtype))
+    codes = (np.arange(256) % (1 << jax.dtypes.itemsize_bits(dtype))).astype(np.uint8)
     weights = Quantized(np.tile(codes, (8, 1)).view(jnp.dtype(dtype)), ONE, WHOLE)
     got = gemm(np.full((1, 8), 1 / 8, jnp.dtype(inputs)), weights, implementation="triton")
     np.testing.assert_array_equal(oracle.numbers(got)[0], oracle.numbers(weights)[0])
