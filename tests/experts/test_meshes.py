@@ -11,7 +11,10 @@ from jax import P
 from jaxattn import moe, ragged_dot
 from tests.accuracy import assert_same
 from tests.sharding import meshes
-from tests.sharding.meshes import Case, normal
+from tests.sharding.meshes import Case
+
+# Draws of its own, so that importing this file changes no other test's inputs.
+normal = functools.partial(meshes.normal, random=np.random.default_rng(0))
 
 EXPERTS = np.random.default_rng(0).integers(-1, 5, (2, 6, 2), np.int32)
 SIZES = np.int32([5, 0, 2, 4])

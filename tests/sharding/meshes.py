@@ -21,8 +21,8 @@ TYPES = {
 RANDOM = np.random.default_rng(0)
 
 
-def normal(*shape):
-    return RANDOM.standard_normal(shape).astype(np.float32)
+def normal(*shape, random=RANDOM):
+    return random.standard_normal(shape).astype(np.float32)
 
 
 def mesh(kind, shape):
