@@ -30,8 +30,8 @@ def loop_arguments(**scheme):
 
 
 @pytest.mark.parametrize("arch", on(*ARCHITECTURES))
-def test_a_decode_loop_lowers_to_three_kernels(arch, monkeypatch):
-    assert lowered(decode_loop, loop_arguments(), arch, monkeypatch).count("@triton_kernel_call") == 3
+def test_a_decode_loop_lowers_to_two_kernels(arch, monkeypatch):
+    assert lowered(decode_loop, loop_arguments(), arch, monkeypatch).count("@triton_kernel_call") == 2
 
 
 @pytest.mark.parametrize("arch", on("sm90", "gfx950"))
@@ -73,7 +73,8 @@ def test_sm90_reads_narrow_fp8_rows_in_whole_lines_and_widens_them_cheaply():
     assert "L2::128B" not in compiler.compile_launch(wide).asm["ptx"]
     sass = compiler.compile_launch(narrow).asm["sass"]
     assert "LTC128B" in sass
-    assert sass.count("LOP3") < 3 * sass.count("E4M3.UNPACK")
+    step = sass[sass.index("E4M3.UNPACK") : sass.rindex("E4M3.UNPACK")]  # Without the schedule and the merge
+    assert step.count("LOP3") < step.count("E4M3.UNPACK")
 
 
 @pytest.mark.lowering("cuda")
