@@ -34,11 +34,11 @@ def gemm(operands: GemmOperands, options: GemmOptions) -> list[jax.Array]:
     return activated(products, operands, options)
 
 
-def normed(operands: GemmOperands, options: GemmOptions) -> GemmOperands:
+def normed(operands: GemmOperands, options: GemmOptions, over: tuple[str, ...] = ()) -> GemmOperands:
     """With the norm done, if they have one."""
     if operands.norm_weight is None:
         return operands
-    a = normalise(operands.a, operands.norm_weight, options.eps).astype(operands.a.dtype)
+    a = normalise(operands.a, operands.norm_weight, options.eps, over).astype(operands.a.dtype)
     return operands._replace(a=a, norm_weight=None)
 
 

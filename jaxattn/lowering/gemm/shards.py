@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jaxattn.formats import SCALE_BLOCK
 from jaxattn.lowering.gemm import plain
 from jaxattn.lowering.gemm.operands import GemmOperands, GemmOptions
-from jaxattn.lowering.norm.plain import weighted
 from jaxattn.lowering.primitive import Call, Run
 from jaxattn.lowering.quantize.operands import Quantized
 from jaxattn.lowering.sharding.division import Axes, Division
@@ -40,7 +39,7 @@ def product(operands: GemmOperands, call: Call, division: Division, run: Run) ->
     cut_across = division.parts("n") > 1
     halves_apart = cut_across and options.halves > len(operands.weights)
     if is_partial or halves_apart:
-        operands = _normed(operands, options, division)
+        operands = plain.normed(operands, options, division.over("k"))
         # The epilogue waits for the other devices, and the result is still rounded once.
         bare = replace(call, options=options.bare(jnp.float32))
         totals = [plain.biased(run(each._replace(bias=None), bare)[0], each.bias) for each in operands.products()]
@@ -48,16 +47,6 @@ def product(operands: GemmOperands, call: Call, division: Division, run: Run) ->
     else:
         first, *rest = run(operands, call)
     return [jax.tree.map(lambda x: in_order(x, division), first) if cut_across and options.joined else first, *rest]
-
-
-def _normed(operands: GemmOperands, options: GemmOptions, division: Division) -> GemmOperands:
-    """With the norm done, if they have one. A row may lie on several devices."""
-    if operands.norm_weight is None:
-        return operands
-    x = operands.a.astype(jnp.float32)
-    mean = jax.lax.pmean(jnp.mean(x * x, -1, keepdims=True), division.over("k"))
-    a = weighted(x * jax.lax.rsqrt(mean + options.eps), operands.norm_weight)
-    return operands._replace(a=a.astype(operands.a.dtype), norm_weight=None)
 
 
 def paired(x: jax.Array, division: Division) -> jax.Array:

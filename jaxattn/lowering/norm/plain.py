@@ -25,10 +25,10 @@ def backward(operands: NormGradOperands, options: NormGradOptions) -> tuple[list
     return [dx.astype(dtype) for dtype in options.dtypes], d_weight if options.weight_gradient else None
 
 
-def normalise(x: jax.Array, weight: jax.Array | None, eps: float) -> jax.Array:
-    """In fp32."""
+def normalise(x: jax.Array, weight: jax.Array | None, eps: float, over: tuple[str, ...] = ()) -> jax.Array:
+    """In fp32. The devices along the mesh axes `over` each hold a part of every row."""
     x = x.astype(jnp.float32)
-    return weighted(x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps), weight)
+    return weighted(x * jax.lax.rsqrt(jax.lax.pmean(jnp.mean(x * x, -1, keepdims=True), over) + eps), weight)
 
 
 def weighted(x: jax.Array, weight: jax.Array | None) -> jax.Array:
