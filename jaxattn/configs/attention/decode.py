@@ -82,7 +82,7 @@ class DecodeAttention(Config):
         # Asynchronous MMAs read from shared memory, so the stage in use takes a buffer too, as does widened FP8.
         asynchronous = arch.name in ("sm90", "sm100") and self.block_rows >= 64
         scratch = pairs * problem.itemsize + KIB
-        if (asynchronous and (problem.key_group or problem.value_group)) or problem.itemsize == 4:
+        if (asynchronous and problem.fp8) or problem.itemsize == 4:
             scratch += self.block_k * (sum(keys) + sum(values))
         return self.block_rows * sum(keys) + max(1, self.stages - (not asynchronous)) * stage + scratch
 
@@ -119,13 +119,24 @@ def _fastest(problem: DecodeProblem, arch: Architecture) -> DecodeAttention:
     even = even and not problem.packed
     spare = arch.units // (tiles * problem.lanes(config.block_rows))
     if even and spare and arch.name == "sm90" and config.warps == 4 and config.block_rows == 16:
-        # One program an SM, with a stage more, keeps as much in flight and leaves half as many parts to merge.
-        config, shares = _fitted(replace(config, stages=4), problem, arch), min(shares, spare * tiles)
+        config = _alone(config, problem, arch, spare)
+        shares = min(share_count(problem, config.block_rows, config.block_k, programs), spare * tiles)
     merged = (cdiv(shares, tiles) + 1) * math.prod(problem.packing(config.block_rows)) * problem.value_dim
-    config = replace(config, fused_merge=merged <= _FUSED_MERGE)
+    would_spill = arch.radeon and problem.value_dim > 256
+    config = replace(config, fused_merge=merged <= _FUSED_MERGE and not would_spill)
     if even and shares % tiles == 0:
         return replace(config, splits=min(shares // tiles, MAX_SPLITS))
     return replace(config, shares=shares)
+
+
+def _alone(config: DecodeAttention, problem: DecodeProblem, arch: Architecture, splits: int) -> DecodeAttention:
+    """For one program an SM, which leaves half as many parts to merge as two would."""
+    keys = cdiv(problem.kv_size, splits)
+    if keys <= LEAST_SHARE * 32 and problem.kv_size <= 512:  # Shorter steps reach more of the chip.
+        config = replace(config, block_k=min(config.block_k, 32))
+    # A stage more keeps as much in flight. But over pages, one that stays empty delays the first step.
+    idle = problem.page_size and keys <= 3 * config.block_k
+    return _fitted(replace(config, stages=3 if idle else 4), problem, arch)
 
 
 def _invariant(problem: DecodeProblem, arch: Architecture) -> DecodeAttention:
@@ -170,7 +181,7 @@ def _preferred(problem: DecodeProblem, arch: Architecture) -> DecodeAttention:
     elif arch.name == "sm90":
         most = 128 if width <= 128 else 64
     else:
-        roomy = amd or not (problem.key_group or problem.value_group or arch.name == "sm100")
+        roomy = amd or not (problem.fp8 or arch.name == "sm100")
         most = 64 if width <= 128 and roomy else 32
     rows = min(max(16, power_of_two(tokens * problem.group)), most)
     widened = problem.itemsize * sum(x.padded for x in problem.key_pieces + problem.value_pieces * (not problem.latent))
@@ -180,7 +191,7 @@ def _preferred(problem: DecodeProblem, arch: Architecture) -> DecodeAttention:
     if amd:
         chiplets = arch.chiplets if problem.group > rows else 1  # Then several programs read the same keys.
         # gfx11 holds each operand of a product twice.
-        if arch.name.startswith("gfx11") or (radeon and (width > 128 or problem.key_group or problem.value_group)):
+        if arch.name.startswith("gfx11") or (radeon and (width > 128 or problem.fp8)):
             block_k = 16
         elif radeon:
             block_k = min(block_k, 32)

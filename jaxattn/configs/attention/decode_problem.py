@@ -87,6 +87,8 @@ class DecodeProblem:
     """Whether FP8 pages meet float16 queries, whose type cannot hold them once they are scaled. Tables ignore it."""
     invariant: bool = False
     """Whether the config must not depend on the batch."""
+    listed: int = field(default=0, metadata={"keyed": False})
+    """The keys that the table has room for, in all sequences. Tables ignore it."""
 
     @classmethod
     def of(cls, problem: "AttentionProblem | DecodeProblem") -> "DecodeProblem":
@@ -119,6 +121,13 @@ class DecodeProblem:
 
     def with_runs_of(self, queries: int) -> "DecodeProblem":
         return replace(self, tokens=self.sequences * queries, packed=False)
+
+    @property
+    def fp8(self) -> bool:
+        return bool(self.key_group or self.value_group)
+
+    def widened(self) -> "DecodeProblem":
+        return replace(self, key_group=0, value_group=0)
 
     @property
     def value_pieces(self) -> tuple[Piece, ...]:

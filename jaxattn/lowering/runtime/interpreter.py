@@ -119,7 +119,7 @@ def decode(handle: Any) -> np.ndarray:
 
 
 def _inline_assembly(text: str, _constraints: str, arguments: Sequence[tl.tensor], *_: Any, **__: Any) -> Any:
-    if text == "; pinned":
+    if text == "; pinned" or "prefetch." in text:
         return arguments[0]
     [x] = (decode(argument.handle) for argument in arguments)
     if text.startswith(("tanh.approx.f32", "sin.approx.f32", "cos.approx.f32")):

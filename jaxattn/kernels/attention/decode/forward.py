@@ -14,12 +14,14 @@ from jaxattn.kernels.attention.decode.cache import (
 )
 from jaxattn.kernels.attention.decode.merge import hand_over, take_tickets
 from jaxattn.kernels.attention.decode.plan import (
-    SEARCHED,
     as_tile,
     at_edge,
     block_at,
+    divide,
+    example_of,
     place_of,
     query_starts,
+    run_of,
     share_of,
     span_of,
     unpack,
@@ -34,6 +36,7 @@ from jaxattn.kernels.attention.softmax import advance
 from jaxattn.kernels.casts import magnitude
 from jaxattn.kernels.chiplets import chiplet_order
 from jaxattn.kernels.pinning import pinned
+from jaxattn.kernels.prefetch import into_l2
 
 
 @triton.jit
@@ -41,7 +44,9 @@ def attention_decode(
     q: Tensor, caches: Caches, params: Params, plan: Plan, results: Results, spec: tl.constexpr, tiling: tl.constexpr,
     packing: tl.constexpr,
 ) -> None:  # fmt: skip
-    share = share_of(chiplet_order(tiling.chiplets), tl.arange(0, SEARCHED), plan, spec, tiling, packing)
+    if packing.by_tile and caches.table is not None and packing.keys.ptx:
+        _prefetch_pages(caches, plan, packing)
+    share = share_of(chiplet_order(tiling.chiplets), tl.arange(0, packing.searched), plan, spec, tiling, packing)
     parts, tickets = results.parts, take_tickets(share, results.parts, packing)
     for index in range(share.first_tile, share.stop_tile):
         span = span_of(index, share, plan, tiling, packing)
@@ -61,6 +66,15 @@ def attention_decode(
             store_pieces(out, parts.out + part[:, None] * spec.value_dim, rows.real, packing.values_)
         store_span_lse(lse, rows, span, share, results, params, spec, packing)
     hand_over(tickets, share, results, plan, params.q_size, spec, tiling, packing)
+
+
+@triton.jit
+def _prefetch_pages(caches: Caches, plan: Plan, packing: tl.constexpr) -> None:
+    """A tile's programs each ask for a part of its row of the table, which then arrives while its length does."""
+    tile, rank = divide(tl.program_id(0) // packing.lanes, plan.shares)
+    entry = 8 * (rank * packing.lanes + tl.program_id(0) % packing.lanes) + tl.arange(0, 32)
+    pages = pages_of(caches, example_of(tile, plan), run_of(tile, plan, packing))
+    into_l2(pages + entry, (tl.arange(0, 32) == 0) & (entry < caches.width))
 
 
 @triton.jit
@@ -90,8 +104,8 @@ def _walk(
 
     columns = tl.arange(0, tiling.step)
     peak = tl.full([tiling.own], float("-inf"), tl.float32)
-    # Summed over the keys only at the end: their axis lies across warps, so each sum costs a barrier.
-    weight = tl.zeros([tiling.own, tiling.step], tl.float32)
+    # Where the keys lie across warps each sum over them costs a barrier, so it is put off until the end.
+    weight = tl.zeros([tiling.own, 1 if packing.whole_rows else tiling.step], tl.float32)
     acc = ()
     for i in tl.static_range(len(packing.values_.pieces)):
         acc += (tl.zeros([tiling.own, padded(packing.values_.pieces[i].size)], tl.float32),)
@@ -121,7 +135,7 @@ def _walk(
         if pages is not None:
             s = tl.where(live[None, :], s, float("-inf"))
         p, peak, decay = advance(s, peak, tile, spec, None if WIDE else _largest(value_scales))
-        weight = weight * decay[:, None] + p
+        weight = weight * decay[:, None] + (tl.sum(p, 1)[:, None] if packing.whole_rows else p)
         p = dropped(p, params, tile, block, spec)
         acc = _accumulate(acc, decay, p, s, values, value_scales, spec, TERMS, tiling.reload)
     return acc, peak, tl.sum(weight, 1)

@@ -22,27 +22,31 @@ def _merge(
     ROWS: tl.constexpr = packing.merged_rows
     parts, run, (opener, stop) = results.parts, run_of(tile, plan, packing), shares
     rows = unpack(first_row + tl.arange(0, ROWS), lane, run, spec, packing)
-    columns = tl.arange(0, padded(spec.value_dim))
-    peak, total = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
+    columns, real = tl.arange(0, padded(spec.value_dim))[None, :], rows.real[:, None]
+    inside = real & (columns < spec.value_dim)
+    peak, total = tl.full([ROWS, 1], float("-inf"), tl.float32), tl.zeros([ROWS, 1], tl.float32)
     acc = tl.zeros([ROWS, padded(spec.value_dim)], tl.float32)
     for first in tl.range(opener, stop, packing.merged_parts, num_stages=1):
-        numbers = first + tl.arange(0, packing.merged_parts)[None, :]
-        part = part_start(numbers, numbers == opener, lane, packing) + rows.numbers[:, None]
-        live = rows.real[:, None] & (numbers < stop)
-        inside = live[:, :, None] & (columns < spec.value_dim)
-        outs = tl.load(parts.out + part[:, :, None] * spec.value_dim + columns, inside, 0.0, cache_modifier=".cg")
-        lses = tl.load(parts.lse[0] + part, live, float("-inf"), cache_modifier=".cg")
-        top = tl.maximum(peak, tl.max(lses, 1))
-        weights, decay = tl.exp(lses - finite(top)[:, None]), tl.exp(peak - finite(top))
-        if spec.lse_terms == 2:
-            weights *= tl.exp(tl.load(parts.lse[1] + part, live, 0.0, cache_modifier=".cg"))
-        peak, total = top, total * decay + tl.sum(weights, 1)
-        acc = acc * decay[:, None] + tl.sum(outs * weights[:, :, None], 1)
-    out, target = results.out, place_of(rows, example_of(tile, plan), run, q_size, spec)
-    acc *= tl.where(total == 0, 0.0, 1 / total)[:, None]
-    inside_out = rows.real[:, None] & (columns < spec.value_dim)
-    tl.store(out + target[:, None] * spec.value_dim + columns, acc.to(out.dtype.element_ty), inside_out)
-    store_lse(results.lse, target, lse_terms(peak, total, total == 0, spec), rows.real)
+        # One by one. As an axis, the parts would lie across warps, and each sum over them would take barriers.
+        loaded, top = (), peak
+        for i in tl.static_range(packing.merged_parts):
+            part = part_start(first + i, first + i == opener, lane, packing) + rows.numbers[:, None]
+            lse = tl.load(parts.lse[0] + part, real & (first + i < stop), float("-inf"), cache_modifier=".cg")
+            rest = 0.0
+            if spec.lse_terms == 2:
+                rest = tl.load(parts.lse[1] + part, real & (first + i < stop), 0.0, cache_modifier=".cg")
+            pointers = parts.out + part * spec.value_dim + columns
+            loaded += ((lse, rest, tl.load(pointers, inside & (first + i < stop), 0.0, cache_modifier=".cg")),)
+            top = tl.maximum(top, lse)
+        decay = tl.exp(peak - finite(top))
+        peak, total, acc = top, total * decay, acc * decay
+        for i in tl.static_range(packing.merged_parts):
+            weight = tl.exp(loaded[i][0] - finite(top) + loaded[i][1])
+            total, acc = total + weight, acc + loaded[i][2] * weight
+    out, target = results.out, place_of(rows, example_of(tile, plan), run, q_size, spec)[:, None]
+    acc *= tl.where(total == 0, 0.0, 1 / total)
+    tl.store(out + target * spec.value_dim + columns, acc.to(out.dtype.element_ty), inside)
+    store_lse(results.lse, target, lse_terms(peak, total, total == 0, spec), real)
 
 
 @triton.jit
@@ -90,6 +94,8 @@ def attention_decode_merge(
     """A program takes a band of the rows of one lane, of the tile that a share left unfinished."""
     BANDS: tl.constexpr = (packing.tokens * packing.heads + packing.merged_rows - 1) // packing.merged_rows
     share, lane = tl.program_id(0) // BANDS // packing.lanes, tl.program_id(0) // BANDS % packing.lanes
+    if packing.by_tile:  # That is the first of the tile's own.
+        share *= plan.shares
     tile, stop = tl.load(parts.unfinished + 2 * share), tl.load(parts.unfinished + 2 * share + 1)
     if tile >= 0:
         row = tl.program_id(0) % BANDS * packing.merged_rows

@@ -10,16 +10,30 @@ from jaxattn.kernels.attention.scores import Block
 from jaxattn.kernels.attention.tiles import LOG2E, Tile
 from jaxattn.kernels.batch import of_example
 
-SEARCHED = tl.constexpr(512)
-"""The tiles that a program looks through at once. A bisection would wait for memory at each turn."""
 _FAR = tl.constexpr(FAR)
+
+
+@triton.jit
+def divide(x: tl.tensor, divisor: tl.tensor) -> tuple:
+    """`divmod` without signs, which saves instructions that a short call would wait for."""
+    quotient = (tl.cast(x, tl.uint32) // divisor.to(tl.uint32)).to(tl.int32)
+    return quotient, x - quotient * divisor
+
+
+@triton.jit
+def _whereabouts(tile: tl.tensor, plan: Plan) -> tuple:
+    """A tile's example, its run's number there and among all, and its own number within that run."""
+    run, rank = (tile, 0) if plan.each is None else divide(tile, plan.each)
+    example, sequence = (run * 0, run) if plan.count is None else divide(run, plan.count)
+    return example, sequence, run, rank
 
 
 @triton.jit
 def run_of(tile: tl.tensor, plan: Plan, packing: tl.constexpr) -> Run:
     """A tile's queries, and no more keys than they see, as `runs.cut` gives them. `tile` may be a vector."""
-    runs, n, skipped = plan.runs, tile // plan.each, tile % plan.each * packing.tokens
-    sequence, size = of_example(runs.sequence, n, n % plan.count), of_example(runs.size, n, None)
+    _example, sequence, n, rank = _whereabouts(tile, plan)
+    runs, skipped = plan.runs, rank * packing.tokens
+    sequence, size = of_example(runs.sequence, n, sequence), of_example(runs.size, n, None)
     token = of_example(runs.token, n, sequence * size)
     if plan.lengths is None:
         query, q_stop = of_example(runs.query, n, None), of_example(runs.q_stop, n, None)
@@ -40,7 +54,7 @@ def run_of(tile: tl.tensor, plan: Plan, packing: tl.constexpr) -> Run:
 
 @triton.jit
 def example_of(tile: tl.tensor, plan: Plan) -> tl.tensor:
-    return tile // plan.each // plan.count
+    return _whereabouts(tile, plan)[0]
 
 
 @triton.jit
@@ -58,23 +72,23 @@ def _steps_of_each(tiles: tl.tensor, plan: Plan, tiling: tl.constexpr, packing: 
 def share_of(
     program: tl.tensor, searched: tl.tensor, plan: Plan, spec: tl.constexpr, tiling: tl.constexpr, packing: tl.constexpr
 ) -> Share:
-    """`searched` counts up to `SEARCHED`."""
+    """`searched` counts up to `packing.searched`."""
     number, lane = program // packing.lanes, program % packing.lanes
     if packing.by_tile:
-        tile = number // plan.shares
+        tile, rank = divide(number, plan.shares)
         steps = _steps(run_of(tile, plan, packing), tiling)
-        size = tl.maximum(tl.cdiv(steps, plan.shares), plan.least)
-        start = number % plan.shares * size
+        size = tl.maximum(divide(steps + plan.shares - 1, plan.shares)[0], plan.least)
+        start = rank * size
         first_tile, stop_tile, stop = tile + (start >= steps).to(tl.int32), tile + 1, tl.minimum(start + size, steps)
     else:
         # Summed inside the loops: after one sum at their end, Triton forgets that later pointers are aligned.
         total = 0
-        for first in range(0, plan.tiles, SEARCHED):
+        for first in range(0, plan.tiles, packing.searched):
             total += tl.sum(_steps_of_each(first + searched, plan, tiling, packing))
         size = tl.maximum(tl.cdiv(total, plan.shares), plan.least)
         low, high = number * size, tl.minimum(number * size + size, total)
         first_tile, stop_tile, start, stop, passed = 0, 1, low, high, 0
-        for first in range(0, plan.tiles, SEARCHED):
+        for first in range(0, plan.tiles, packing.searched):
             each = _steps_of_each(first + searched, plan, tiling, packing)
             ends = passed + tl.cumsum(each, 0)
             before, within = tl.where(ends <= low, each, 0), tl.where(ends < high, each, 0)
@@ -88,7 +102,7 @@ def share_of(
 
 @triton.jit
 def span_of(tile: tl.tensor, share: Share, plan: Plan, tiling: tl.constexpr, packing: tl.constexpr) -> Span:
-    tile = tl.cast(tile, tl.int32)
+    tile = share.stop_tile - 1 if packing.by_tile else tl.cast(tile, tl.int32)  # The compiler then sees a repetition.
     run = run_of(tile, plan, packing)
     steps, block = _steps(run, tiling), run.first_key // tiling.step
     start, stop = (

@@ -32,8 +32,12 @@ class Packing(NamedTuple):
     branch: bool
     """Whether to branch round the mask. The branch also hides from Triton that one product feeds the next, so warps
     that have the same rows divide the first one, where otherwise each would compute all of it."""
+    whole_rows: bool
+    """Whether each row of the scores lies within one warp."""
     by_tile: bool
     """Whether each tile is cut into shares by itself, and not end to end with the others."""
+    searched: int
+    """Otherwise, the tiles that a program looks through at once. A bisection would wait for memory at each turn."""
     merged_rows: int
     merged_parts: int
     """A merge takes so many rows of so many parts at a time."""
@@ -93,9 +97,9 @@ class Plan(NamedTuple):
     lengths: Any
     """`Lengths` in place of the runs' `query`, `q_stop` and `stop_key`; or None."""
     count: Any
-    """The runs of one example."""
+    """The runs of one example, or None if there is only one example."""
     each: Any
-    """The tiles of one run."""
+    """The tiles of one run, or None for 1."""
     tiles: Any
     shares: Any
     """Of all tiles together, or of each if `Packing.by_tile`."""

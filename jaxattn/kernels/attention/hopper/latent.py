@@ -15,7 +15,6 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 from jaxattn.kernels.attention.decode.cache import at_head, look_up, pages_of
 from jaxattn.kernels.attention.decode.merge import hand_over
 from jaxattn.kernels.attention.decode.plan import (
-    SEARCHED,
     as_tile,
     at_edge,
     block_at,
@@ -236,7 +235,7 @@ def attention_latent_sm90(
         gl.allocate_shared_memory(gl.float32, [ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0])),
         make_ring(1, WARPGROUP, WARPGROUP),
     )
-    searched = gl.arange(0, SEARCHED, gl.BlockedLayout([1], [32], [WARPGROUP], [0]))
+    searched = gl.arange(0, packing.searched, gl.BlockedLayout([1], [32], [WARPGROUP], [0]))
     share = share_of(gl.program_id(0), searched, plan, spec, tiling, packing)
     gl.warp_specialize(
         [

@@ -41,6 +41,8 @@ type DecodeConfig = DecodeAttention | HopperLatentAttention
 
 _MERGED = 32
 """The numbers that a thread holds at once in the second kernel's merge. In a fused one it holds twice as many."""
+_MERGE_THREADS = 128
+"""Of the second kernel."""
 
 
 def forward(layout: Layout, config: DecodeConfig) -> list[jax.Array]:
@@ -115,16 +117,25 @@ def _attend(
     else:
         kernel, options, more, branch = attention_latent_sm90, {"num_warps": 4}, {"STAGES": config.stages}, True
     lanes, shares = problem.lanes(config.block_rows), config.splits * plan.tiles or config.shares
-    room = (
-        _MERGED
-        * 32
-        * (2 * options["num_warps"] if config.fused_merge else 4)
-        // max(16, power_of_two(problem.value_dim))
-    )
-    together = min(power_of_two(config.splits or cdiv(shares, plan.tiles) + 1), room)
+    held = _MERGED * (2 * 32 * options["num_warps"] if config.fused_merge else _MERGE_THREADS)
+    room = held // max(16, power_of_two(problem.value_dim))
+    together = min(power_of_two(config.splits or cdiv(shares, plan.tiles) + 1), room, _MERGED)
     # The shape of a merge decides the order of its sums.
     band = min(room // together, power_of_two(heads if problem.invariant else tokens * heads))
-    packing = Packing(tokens, heads, lanes, problem.page_size, keys, values, branch, config.splits > 0, band, together)
+    packing = Packing(
+        tokens,
+        heads,
+        lanes,
+        problem.page_size,
+        keys,
+        values,
+        branch,
+        whole_rows=arch.name == "sm90" and config.block_rows >= 16 * options["num_warps"] >= 64,
+        by_tile=config.splits > 0,
+        searched=32 if config.splits or plan.tiles <= 32 else 512,  # One warp's worth takes no barriers.
+        merged_rows=band,
+        merged_parts=together,
+    )
 
     out, lse = result_arrays(layout)
     slots = shares * (1 if config.splits else 2), lanes, tokens * heads
@@ -158,9 +169,9 @@ def _attend(
         return final
     return launch(
         attention_decode_merge,
-        shares * lanes * cdiv(tokens * heads, band),
+        (plan.tiles if config.splits else shares) * lanes * cdiv(tokens * heads, band),
         arch,
-        {"num_warps": 4},
+        {"num_warps": _MERGE_THREADS // arch.wave_size},
         parts=jax.tree.unflatten(jax.tree.structure(parts), rest),
         plan=plan,
         q_size=layout.operands.q.shape[-3],
@@ -198,7 +209,8 @@ def _plan(layout: Layout, config: DecodeConfig, runs: Run, lengths: Lengths | No
 
     least = cdiv(INVARIANT_SHARE, config.block_k) if problem.invariant else LEAST_SHARE
     tiles = math.prod(batch) * count * each
-    return Plan(jax.tree.map(laid_out, runs), lengths, count, each, tiles, config.splits or config.shares, least)
+    divisors = count if math.prod(batch) > 1 else None, each if each > 1 else None
+    return Plan(jax.tree.map(laid_out, runs), lengths, *divisors, tiles, config.splits or config.shares, least)
 
 
 def _may_split(plan: Plan, runs: Run, tokens: int, config: DecodeConfig) -> bool:
