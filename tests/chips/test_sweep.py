@@ -32,8 +32,6 @@ INSTINCT = ("gfx942", "gfx950", "gfx1250")
 AMD = (*INSTINCT, "gfx90a", "gfx1100", "gfx1201")
 OPERAND_LOADERS = (read, gemm_loader.load_stored, ragged._rows, cache.load_piece)
 """As against what loads scales, row statistics, masks and lists of blocks."""
-KNOWN_SPILLS = {("gfx1100", "dsv4-sparse"): 24}
-"""Bytes, as docs/amd.md lists them."""
 
 
 def shape_file(name, **columns):
@@ -66,8 +64,9 @@ def loads_operands(load):
 
 
 def streams(kernel):
-    """Some kernels only list blocks or tiles, and a launch of a few rows spreads them over more threads."""
-    return not kernel.name.startswith(("list_", "attention_blocks")) and kernel.launch().programs >= kernel.arch.units
+    """Some kernels only list blocks or count slots, and a launch of a few rows spreads them over more threads."""
+    listing = kernel.name.startswith(("list_", "attention_blocks", "count_slots"))
+    return not listing and kernel.launch().programs >= kernel.arch.units
 
 
 def faults(kernel):
@@ -82,7 +81,7 @@ def faults(kernel):
             yield f"loads its operands {sorted(sizes)} bytes at a time"
     elif streams(kernel) and (size := max(load.width for load in used.loads)) < 16:
         yield f"loads at most {size} bytes at a time"
-    if used.spilled > KNOWN_SPILLS.get((kernel.arch.name, kernel.label.split()[0]), 0):
+    if used.spilled:
         yield f"spills {used.spilled} bytes"
 
 
