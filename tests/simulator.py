@@ -152,9 +152,9 @@ def exchange(inbox, outbox, barrier):
     """A cluster's programs run one after another, twice. The second time each finds what all have sent."""
     rank, sent = ROLE.rank, ROLE.mail.setdefault(next(ROLE.exchanges), {})
     sent[rank] = outbox.array.copy()
-    for sender, rows in sent.items():
-        inbox.array[sender] = rows[rank]
-    barrier.array[0].signal(size=-inbox.array.nbytes)
+    for sender in sent.keys() - {rank}:
+        inbox.array[sender] = sent[sender][rank]
+    barrier.array[0].signal(size=-inbox.array[1:].nbytes)
 
 
 def pair_assembly(others, text, constraints, arguments, *more, **named):

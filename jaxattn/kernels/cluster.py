@@ -23,6 +23,7 @@ _SEND = gl.constexpr(
         mov.u32 rank, %cluster_ctarank;
         mov.u32 source, %cluster_nctarank;
         setp.lt.u32 p, to, source;
+        setp.ne.and.u32 p, to, rank, p;
         mad.lo.u32 target, rank, $3, $0;
         mad.lo.u32 source, to, $3, $1;
         @p mapa.shared::cluster.u32 source, source, rank;
@@ -35,7 +36,7 @@ _SEND = gl.constexpr(
 
 class Mailbox(NamedTuple):
     inbox: gl.shared_memory_descriptor
-    """A row of fp32 from each thread block."""
+    """A row of fp32 from each thread block. Its own stays empty: a bulk copy must go to another block."""
     full: gl.shared_memory_descriptor
 
 
@@ -43,7 +44,7 @@ class Mailbox(NamedTuple):
 def open_mailbox(BLOCKS: gl.constexpr, SIZE: gl.constexpr) -> Mailbox:
     full = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
     mbarrier.init(full, count=1)
-    mbarrier.expect(full, 4 * BLOCKS * SIZE)
+    mbarrier.expect(full, 4 * (BLOCKS - 1) * SIZE)
     return Mailbox(gl.allocate_shared_memory(gl.float32, [BLOCKS, SIZE], _ROWS), full)
 
 
@@ -54,7 +55,7 @@ def opened() -> None:
 
 @gluon.jit
 def post(mailboxes: gl.tuple, tiles: gl.tuple) -> tuple:
-    """Sends row `i` of each tile to thread block `i`. Returns the buffers that they leave from, for `leave`."""
+    """Sends row `i` of each tile to thread block `i`. Returns the buffers that they leave from."""
     outboxes = ()
     for i in gl.static_range(len(tiles)):
         outboxes += (gl.allocate_shared_memory(gl.float32, tiles[i].shape, _ROWS),)
@@ -69,13 +70,16 @@ def post(mailboxes: gl.tuple, tiles: gl.tuple) -> tuple:
 
 
 @gluon.jit
-def collect(mailboxes: gl.tuple) -> tuple:
+def collect(mailboxes: gl.tuple, outboxes: gl.tuple) -> tuple:
     """The sum of each one's rows, in a fixed order."""
+    BLOCKS: gl.constexpr = outboxes[0].shape[0]
+    layout: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [1, gl.num_warps()], [1, 0])
+    own = gl.arange(0, BLOCKS, gl.SliceLayout(1, layout))[:, None] == gl.program_id(0) % BLOCKS
     sums = ()
     for i in gl.static_range(len(mailboxes)):
+        kept = outboxes[i].load(layout)
         mbarrier.wait(mailboxes[i].full, 0)
-        rows = mailboxes[i].inbox.load(gl.BlockedLayout([1, 1], [1, 32], [1, gl.num_warps()], [1, 0]))
-        sums += (gl.sum(rows, 0),)
+        sums += (gl.sum(gl.where(own, kept, mailboxes[i].inbox.load(layout)), 0),)
     gl.inline_asm("barrier.cluster.arrive.relaxed;", "~{memory}")
     return sums
 

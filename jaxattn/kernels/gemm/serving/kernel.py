@@ -96,7 +96,7 @@ def multiply(
     sums, squares = main_loop(queue, tile, parts, grid, plan)
     if plan.splits > 1:
         outboxes = _post(mailboxes, sums, squares, plan)
-        totals = cluster.collect(mailboxes)
+        totals = cluster.collect(mailboxes, outboxes)
         pieces, squares = [(x.reshape([plan.block_m, WIDTH]),) for x in totals[: plan.halves]], totals[-1]
     else:
         pieces = [[in_order(x, plan) for x in cut(half, plan.piece)] for half in sums]
