@@ -10,6 +10,7 @@ from jaxattn.lowering.primitive import Op
 from jaxattn.lowering.runtime import target
 from jaxattn.tools.chips import checks, doctor, rocm
 from jaxattn.tools.cli import app
+from tests.attention.families import sm90_kernels
 
 
 @pytest.fixture(autouse=True)
@@ -58,6 +59,13 @@ def test_it_finds_a_planted_fault(part, fault, monkeypatch):
     worker.start()
     [name] = (name for name in worker.names() if part in name)
     assert fault in worker.run(name)[0]
+
+
+def test_weights_that_sm90_rounds_to_fp8_are_no_fault():
+    worker, name = checks.Checks(), "attention, fp8 by head, small"
+    worker.start()
+    with sm90_kernels():
+        assert "transpose_values" in worker.plan(name)[0] and worker.run(name)[0] is None
 
 
 def test_it_names_a_missing_plugin(monkeypatch, tmp_path):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxattn.configs.attention.portable import PortableAttention, PortableAttentionGrad
+from jaxattn.lowering.runtime import target
 from jaxattn.ops.attention.dense import flash_attention
 from jaxattn.ops.quantize import quantize
 from jaxattn.tools.sheet import Row, Unsupported
@@ -175,6 +176,11 @@ class Attention(Workload):
     def keys(self) -> int:
         """That all examples read."""
         return int(self.kv_lengths.sum())
+
+    @property
+    def rounds_to_fp8_inside(self) -> bool:
+        """The weights, where p·v is in FP8."""
+        return self.fp8 == "qkv" and "v" in self.head_scaled and target.current().likeliest.name == "sm90"
 
     def flops(self) -> float:
         """Of the visible pairs. The backward pass counts five products to the forward pass's two."""
