@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from jaxattn.configs.architectures import KIB, Architecture
 
@@ -25,6 +25,14 @@ class Config(ABC):
     @abstractmethod
     def broken_limit(self, problem: Any, arch: Architecture) -> str | None:
         """The first limit that this config breaks, in words, or None if it is legal."""
+
+    def improved(self, problem: Any, arch: Architecture, *changes: dict[str, Any]) -> Self:
+        """With each of the changes, in order, that leaves it legal."""
+        config = self
+        for change in changes:
+            if not replace(config, **change).broken_limit(problem, arch):
+                config = replace(config, **change)
+        return config
 
     def outside(self, **allowed: tuple[int, ...] | range) -> str | None:
         """The first of the named fields that holds none of its `allowed` values, as a broken limit."""

@@ -10,7 +10,7 @@ import pytest
 import jaxattn
 from jaxattn import HopperPagedAttention
 from tests.attention.families import KERNELS, sm90_kernels
-from tests.serving.cases import E8M0, FNUZ, Batch, everything
+from tests.serving.cases import E8M0, FNUZ, Batch, everything, per_head
 from tests.serving.test_paged import check
 
 TOKEN = ((None,),)
@@ -30,12 +30,37 @@ gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
             {**MIXED, "page_size": 5, "heads": (2, 2), "fp8": ((), (*TOKEN, FNUZ, E8M0)), "options": everything(2)},
             HopperPagedAttention(64, 2, 3),
         ),
+        (
+            {**MIXED, "packed": True, "heads": (4, 2), "holes": ((0, 2),), "options": {"sinks": per_head(4, -1, 3)}},
+            HopperPagedAttention(64, splits=3),
+        ),
+        (
+            {"kv_lengths": (190, 40), "q_size": 19, "heads": (8, 1), "fp8": (TOKEN, ()), "options": everything(8)},
+            HopperPagedAttention(64, splits=2),
+        ),
+        (
+            {**MIXED, "heads": (2, 1), "holes": ((0, 2), (4, 1)), "fp8": (((16,),), ((None,) * 4, FNUZ))},
+            HopperPagedAttention(widened=True),
+        ),
+        gpu({"kv_lengths": (3000, 40), "q_size": 33, "heads": (24, 2), "page_size": 7}, HopperPagedAttention(splits=5)),
         gpu({"kv_lengths": (700, 100), "q_size": 300, "dims": (128, 128), "page_size": 256}, HopperPagedAttention()),
         gpu({**MIXED, "dims": (256, 256), "page_size": 1, "dtype": jnp.float16}, HopperPagedAttention(64)),
         gpu({**MIXED, "dims": (192, 128), "options": everything(4), "holes": ((4, 7),)}, HopperPagedAttention()),
         gpu({**MIXED, "dims": (128, 128), "fp8": (((None,) * 4,), ()), "packed": True}, HopperPagedAttention(64, 2, 4)),
     ],
-    ids=["packed", "window", "padded-fp8", "whole", "wide", "options", "fp8-keys"],
+    ids=[
+        "packed",
+        "window",
+        "padded-fp8",
+        "split",
+        "split-fp8",
+        "widened",
+        "split-gathered",
+        "whole",
+        "wide",
+        "options",
+        "fp8-keys",
+    ],
 )
 def test_the_sm90_forward_kernel(batch, config):
     with sm90_kernels():

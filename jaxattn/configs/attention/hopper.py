@@ -1,7 +1,7 @@
 """Configs and rules for the sm90 attention kernels."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from jaxattn.configs.architectures import KIB, Architecture
 from jaxattn.configs.attention import portable
@@ -139,14 +139,6 @@ def dq_tiling(problem: AttentionProblem) -> tuple[int, int, int, int]:
     return (128, 2, 3, 3) if width == 128 else (64, 2, 3, 2)
 
 
-def _improved[C: Config](config: C, problem: AttentionProblem, arch: Architecture, *changes: dict[str, Any]) -> C:
-    """Makes each of the changes, in order, that leaves the config legal."""
-    for change in changes:
-        if not replace(config, **change).broken_limit(problem, arch):
-            config = replace(config, **change)
-    return config
-
-
 def _deal_at_run_time(tiles: int, problem: AttentionProblem, arch: Architecture) -> bool:
     # Up to two rounds, there and back again is the best order for work that is known.
     return problem.uneven and tiles > arch.units * (1 if problem.irregular else 2)
@@ -166,9 +158,9 @@ def forward_rule(problem: AttentionProblem, arch: Architecture) -> Choice:
         dynamic=_deal_at_run_time(tiles, problem, arch),
         splits=splits,
     )
-    config = _improved(config, problem, arch, {"block_k": 128}, {"staged_bias": True}, {"q_stages": 2})
+    config = config.improved(problem, arch, {"block_k": 128}, {"staged_bias": True}, {"q_stages": 2})
     if "v" in config.fp8_operands(problem, arch):  # Its steps are short, so the copies must run further ahead.
-        config = _improved(config, problem, arch, {"kv_stages": 4})
+        config = config.improved(problem, arch, {"kv_stages": 4})
     inputs = {"": "16-bit inputs", "qk": "q·k in FP8", "qkv": "q·k and p·v in FP8"}[config.fp8_operands(problem, arch)]
     return Choice(config, f"{inputs} on sm90; {tiles / arch.units:.3g} tiles a unit")
 
@@ -181,7 +173,7 @@ def backward_rule(problem: AttentionProblem, arch: Architecture) -> Choice:
     config = HopperAttentionGrad(block_q=128 if problem.widest <= 64 else 64, fuse_dq=False)
     # Fusing saves two of seven products, but clears, sums and reads back an fp32 dQ.
     if problem.mean_keys > _LONG_WALK + BLOCK_Q:
-        config = _improved(config, problem, arch, {"fuse_dq": True})
+        config = config.improved(problem, arch, {"fuse_dq": True})
     # Programs that share heads drift apart, and their sums of dQ then miss L2.
     tiles = problem.key_tiles(block_k(problem))
     share = problem.group == 1 or (not config.fuse_dq and tiles >= 2 * arch.units)
@@ -189,7 +181,7 @@ def backward_rule(problem: AttentionProblem, arch: Architecture) -> Choice:
     tiles *= splits * (1 if share else problem.group)
     config = replace(config, share_heads=share, dynamic=_deal_at_run_time(tiles, problem, arch), splits=splits)
     deeper = [] if config.fuse_dq or problem.widest > 128 else [{"kv_stages": 2}, {"stages": 3}]
-    config = _improved(config, problem, arch, {"staged_bias": True}, *deeper)
+    config = config.improved(problem, arch, {"staged_bias": True}, *deeper)
     return Choice(
         config, f"16-bit inputs on sm90; {problem.mean_keys} keys a query; {tiles / arch.units:.3g} tiles a unit"
     )

@@ -36,7 +36,7 @@ class Tiling(NamedTuple):
     never_empty: bool
     """Whether a tile that sees nothing still takes one, wholly masked, step."""
     sharing: int = 1
-    """Key-major only: the query heads that one program sums over. Each such set has its own dK and dV."""
+    """The query heads of one tile. Key-major, each such set has its own dK and dV. Over pages they divide its rows."""
     # The portable kernels' own. `PortableAttention` describes the first four.
     chiplets: int = 1
     paired: bool = False

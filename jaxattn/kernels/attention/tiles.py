@@ -136,18 +136,22 @@ def locate(place: tl.tuple, params: Params, schedule: Schedule, spec: tl.constex
         row = visits_of(schedule.visits, tile, tiling)
         edges, stop = tl.load(row), tl.load(row + 1)
         blocks = (row + 2,)
-    first = stop * 0
-    if schedule.splits is not None:
-        share = (stop + schedule.splits - 1) // schedule.splits
-        first = tl.minimum(slot // schedule.examples * share, stop)
+    part = 0 if schedule.splits is None else slot // schedule.examples
+    return part_of(tile, Walk(slot, stop * 0, stop, edges, blocks), part, schedule.splits, tiling)
+
+
+@triton.jit
+def part_of(tile: Tile, whole: Walk, part: tl.tensor, splits: tl.tensor, tiling: tl.constexpr) -> tuple:
+    """The `Tile` and `Walk` of one of so many `splits` of a walk; or of all of it, if that is None."""
+    slot, first, stop, edges, blocks = whole
+    if splits is not None:
+        share = (stop + splits - 1) // splits
+        first = tl.minimum(part * share, stop)
         stop = tl.minimum(first + share, stop)
     if tiling.never_empty:
         empty = first >= stop
         first, stop, edges = tl.where(empty, 0, first), tl.where(empty, 1, stop), tl.where(empty, 1, edges)
-        length = tl.where(empty, 0, tile.other_length)
-        tile = Tile(
-            example, head, tile.start, tile.own_length, length, tile.lower, tile.upper, tile.scale, tile.gain, 0
-        )
+        tile = Tile(*(tile[:4] + (tl.where(empty, 0, tile.other_length),) + tile[5:]))
     return tile, Walk(slot, first, stop, edges, blocks)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxattn.lowering.attention.operands import AttentionOperands, AttentionOptions, Cache, DenseKV
+from jaxattn.lowering.attention.operands import AttentionOperands, AttentionOptions, Cache, DenseKV, PagedKV
 
 
 def holding(dtype: Any) -> Any:
@@ -29,6 +29,23 @@ def dequantized(operands: AttentionOperands, options: AttentionOptions, dtype: A
         for name, x, group in zip("qkv", stored, options.groups, strict=True)
     )
     return operands._replace(q=q.rows, q_scales=q.scales, kv=DenseKV(k, v))
+
+
+def widened_pages(kv: PagedKV, options: AttentionOptions) -> PagedKV:
+    """A new cache with a page for each entry of the table. Entries outside the cache stay so."""
+    *batch, sequences, width = kv.table.shape
+
+    def listed(x: jax.Array) -> jax.Array:
+        return jnp.take_along_axis(x, kv.table.reshape(*batch, sequences * width, 1, 1, 1), -4, mode="clip")
+
+    k, v = (
+        Cache(widened(jax.tree.map(listed, x), group, options.dtype))
+        for x, group in zip(kv[:2], options.groups[1:], strict=True)
+    )
+    found = (kv.table >= 0) & (kv.table < kv.k.rows.shape[-4])
+    return kv._replace(
+        k=k, v=v, table=jnp.where(found, jnp.arange(sequences * width, dtype=jnp.int32).reshape(-1, width), -1)
+    )
 
 
 def shared_flavour(operands: AttentionOperands) -> str:

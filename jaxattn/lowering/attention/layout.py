@@ -27,10 +27,18 @@ from jaxattn.lowering.runtime.batch import example_table, flat, per_example
 from jaxattn.lowering.runtime.imports import late
 from jaxattn.lowering.runtime.records import Output, Stride
 
-L2_BYTES = 24 * 2**20
+_L2_BYTES = 24 * 2**20
 """For the operands of the heads that are worked on together."""
 _SHORT = 512
 """Up to so many keys memory sets the sm90 kernels' pace, so a head's tiles run at once and read its keys only once."""
+
+
+def heads_together(walked_bytes: int, readers: int, enough: int, programs: int) -> int:
+    """`Schedule.group`, where so many heads read the same bytes, and each has so many programs.
+
+    With fewer than `enough` programs in the last group, its heaviest would finish long after the rest.
+    """
+    return max(_L2_BYTES // walked_bytes * readers, cdiv(enough, programs))
 
 
 def _padded(x: jax.Array) -> jax.Array:
@@ -146,14 +154,12 @@ class Layout:
         problem = self.problem
         row_bytes = (problem.head_dim + problem.value_dim) * problem.itemsize
         size, heads = problem.q_size, splits * problem.examples * problem.q_heads // tiling.sharing
-        together = L2_BYTES // (problem.kv_size * row_bytes) * problem.group
+        walk = problem.kv_size * row_bytes, problem.group, 2 * self.arch.units
         if tiling.key_major:
-            size, together = problem.kv_size, L2_BYTES // (problem.q_size * tiling.sharing * 2 * row_bytes)
+            size, walk = problem.kv_size, (problem.q_size * tiling.sharing * 2 * row_bytes, 1, self.arch.units)
         tiles = cdiv(size, tiling.own)
         programs = cdiv(tiles, 2) if tiling.paired else tiles
-        # With too few tiles in the last group, its heaviest would finish long after the rest.
-        enough = self.arch.units * (1 if tiling.key_major else 2)
-        together = max(together, cdiv(enough, programs)) if problem.uneven else 1
+        together = heads_together(*walk, programs) if problem.uneven else 1
         short = problem.uneven and problem.kv_size <= _SHORT and heads * programs > 3 * self.arch.units
         if short and tiling.never_empty and not tiling.key_major:
             together = cdiv(self.arch.units, programs)

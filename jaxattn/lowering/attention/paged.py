@@ -80,6 +80,7 @@ class _Paged(ServingOp):
             exact=options.exact,
             float16=any(options.groups) and q.dtype == jnp.float16,
             invariant=options.invariant,
+            listed=examples * math.prod(kv.table.shape[-2:]) * page_size,
         )
 
     def axes(self, operands: AttentionOperands, call: Call) -> tuple[Any, Any]:

@@ -56,10 +56,12 @@ def visit_list(some: jax.Array, every: jax.Array, tiling: Tiling) -> jax.Array:
 
     If tiles are paired, one more column lists them from the lightest to the heaviest.
     """
-    if tiling.key_major:  # One walk serves all the query heads that share a program.
+    if tiling.sharing > 1:  # One walk serves all the query heads of a tile.
         heads = max(1, some.shape[-3] // tiling.sharing)
-        some, every = (x.reshape(*x.shape[:-3], heads, -1, *x.shape[-2:]).mT for x in (some, every))
+        some, every = (x.reshape(*x.shape[:-3], heads, -1, *x.shape[-2:]) for x in (some, every))
         some, every = some.any(-3), every.all(-3)
+    if tiling.key_major:
+        some, every = some.mT, every.mT
     kind = jnp.where(some, every.astype(jnp.int32), 2)
     counts = jnp.stack([(kind == 0).sum(-1, dtype=jnp.int32), some.sum(-1, dtype=jnp.int32)], -1)
     blocks = kind.shape[-1]

@@ -23,6 +23,7 @@ from jaxattn.kernels.attention.hopper.matrices import (
     start_inner,
     start_outer,
     store,
+    tile_rows,
     zeros,
 )
 from jaxattn.kernels.attention.hopper.pages import hide_holes, locate_run, write_run
@@ -142,7 +143,8 @@ def _round(
     if overlap.take_turns:
         gl.inline_asm(PASS_TURN)
 
-    block = block_at(tile.head, row_numbers(tile.start, tiling.step), block_start(walk, step, tiling), tiling)
+    heads, rows = tile_rows(tile, tiling)
+    block = block_at(heads if tiling.sharing == 1 else heads[:, None], rows, block_start(walk, step, tiling), tiling)
     bias = bias_of(queues, n, params, tile, block, tiling)
     qk = gl.convert_layout(finish(len(pv), deps=[qk]), product_layout(tiling.step), assert_trivial=True)
     if CROWDED:
@@ -211,7 +213,7 @@ def _write(
         head = head_start(out, work.walk.slot, params.q_size, tile.head, spec.q_heads, spec.value_dim)
         store(acc, head, tile.start, params.q_size, spec.q_heads, spec.value_dim)
     else:
-        write_run(acc, so_far.peak, total, rows, tile, work.walk, results, params, spec, tiling)
+        write_run(acc, so_far.peak, total, tile, work.walk, results, params, spec, tiling)
 
 
 @gluon.jit

@@ -12,6 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma,
 
 from jaxattn.kernels.attention.records import Params, Tensor
 from jaxattn.kernels.attention.scores import Block, block_of
+from jaxattn.kernels.attention.tiles import Tile
 from jaxattn.kernels.batch import of_example
 from jaxattn.kernels.hopper import product_layout, shared_layout
 
@@ -151,6 +152,16 @@ def row_numbers(start: gl.tensor, COLUMNS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def tile_rows(tile: Tile, tiling: gl.constexpr) -> tuple:
+    """Each row's head, or one for all; and each row's query."""
+    if tiling.sharing == 1:
+        return tile.head, row_numbers(tile.start, tiling.step)
+    else:
+        numbers, EACH = row_numbers(0, tiling.step), tiling.own // tiling.sharing
+        return tile.head + numbers // EACH, tile.start + numbers % EACH
+
+
+@gluon.jit
 def block_at(head: gl.tensor, rows: gl.tensor, start: gl.tensor, tiling: gl.constexpr) -> Block:
     COLUMNS: gl.constexpr = ROWS if tiling.key_major else tiling.step
     return block_of(head, rows, start, gl.arange(0, COLUMNS, gl.SliceLayout(0, product_layout(COLUMNS))), tiling)
@@ -168,11 +179,16 @@ def storable(x: gl.tensor, pointer: gl.tensor) -> tuple:
 
 @gluon.jit
 def store(
-    parts: gl.tuple, head: gl.tensor, start: gl.tensor, size: gl.tensor, HEADS: gl.constexpr, WIDTH: gl.constexpr
-) -> None:
-    """From registers to rows of one head of an array `[examples, size, HEADS, WIDTH]`."""
+    parts: gl.tuple, head: gl.tensor, start: gl.tensor, size: gl.tensor, HEADS: gl.constexpr, WIDTH: gl.constexpr,
+    SHARING: gl.constexpr = 1,
+) -> None:  # fmt: skip
+    """From registers to the rows of `SHARING` heads in turn, in an array `[examples, size, HEADS, WIDTH]`."""
+    EACH: gl.constexpr = parts[0].shape[0] // SHARING
     head += start.to(gl.int64) * (HEADS * WIDTH)
     for part in gl.static_range(len(parts)):
         x, rows, columns = storable(parts[part], head)
         rows, columns = rows[:, None], part * parts[0].shape[1] + columns[None, :]
-        gl.store(head + rows * (HEADS * WIDTH) + columns, x, mask=(rows < size - start) & (columns < WIDTH))
+        offsets = rows * (HEADS * WIDTH)
+        if SHARING > 1:
+            rows, offsets = rows % EACH, (rows % EACH * HEADS + rows // EACH) * WIDTH
+        gl.store(head + offsets + columns, x, mask=(rows < size - start) & (columns < WIDTH))

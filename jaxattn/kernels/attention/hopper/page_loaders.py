@@ -14,7 +14,7 @@ from jaxattn.kernels.attention.decode.cache import at_head, look_up, pages_of
 from jaxattn.kernels.attention.decode.records import Caches, Run, Store
 from jaxattn.kernels.attention.hopper.matrices import RAGGED_ROWS, size_of
 from jaxattn.kernels.attention.records import Tensor
-from jaxattn.kernels.attention.tiles import Walk, block_start
+from jaxattn.kernels.attention.tiles import Walk, block_start, steps
 from jaxattn.kernels.batch import of_example
 from jaxattn.kernels.casts import widen, widen_scale
 from jaxattn.kernels.pipeline import Ring, await_free, publish, reserve, stage
@@ -97,9 +97,10 @@ def copy_pages(
     source: Source, rows: Tensor, walk: Walk, buffers: gl.tuple, ring: Ring, n: gl.tensor, tiling: gl.constexpr
 ) -> None:
     """`rows` has ragged descriptors, whose *boxes* each lie inside a page. Only one end of a box can be cut off."""
-    for step in range(walk.edges):
+    first, middle = steps(walk, True)
+    for step in range(first, middle):
         _copy_block(source, rows, block_start(walk, step, tiling), buffers, ring, n + step, tiling, True)
-    for step in range(walk.edges, walk.stop):
+    for step in range(middle, walk.stop):
         _copy_block(source, rows, block_start(walk, step, tiling), buffers, ring, n + step, tiling, False)
 
 
@@ -129,7 +130,7 @@ def gather_rows(
     loading: gl.constexpr,
 ) -> None:  # fmt: skip
     head = at_head(source.store, source.example, source.kv_head, source.caches.size, spec.kv_heads, loading.form)
-    for step in range(walk.stop):
+    for step in range(walk.first, walk.stop):
         starts, live = _starts(head, _slots(source, walk, step, tiling), spec, loading)
         await_free(ring, n + step)
         for i in gl.static_range(len(buffers)):
@@ -148,8 +149,8 @@ def widen_rows(
 ) -> None:  # fmt: skip
     form: gl.constexpr = loading.form
     head = at_head(source.store, source.example, source.kv_head, source.caches.size, spec.kv_heads, form)
-    slots = _slots(source, walk, 0, tiling)
-    for step in range(walk.stop):
+    slots = _slots(source, walk, walk.first, tiling)
+    for step in range(walk.first, walk.stop):
         (starts, live), parts = _starts(head, slots, spec, loading), ()
         for i in gl.static_range(len(buffers)):
             parts += (gl.load(*_part_of(starts, live, i, loading), 0.0, cache_modifier=".cg"),)

@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from jaxattn.kernels.attention.hopper.feed import announce, follow, make_feed, next_place
 from jaxattn.kernels.attention.hopper.forward import attend
-from jaxattn.kernels.attention.hopper.matrices import allocate, copy, size_of
+from jaxattn.kernels.attention.hopper.matrices import copy, size_of
 from jaxattn.kernels.attention.hopper.page_loaders import Source, copy_pages, gather_rows, widen_rows
 from jaxattn.kernels.attention.hopper.pages import listed, locate_run
 from jaxattn.kernels.attention.hopper.query_major import Queues
@@ -30,9 +30,13 @@ def _load(
     while dealt[0] >= 0:
         (tile, walk), (run, example, _holes) = locate_run(dealt, params, tiling), listed(params, dealt[1])
         if KEYS:
-            barrier = reserve(queues.own_ring, done, size_of(q))
+            TOKENS: gl.constexpr = tiling.own // tiling.sharing
+            barrier = reserve(queues.own_ring, done, size_of(q) * tiling.sharing)
             stop = run.token + gl.maximum(run.q_stop - run.query, 0)
-            copy(q, stages(queues.own[0], done), barrier, example, tile.head, run.token, stop, params.q_size)
+            for i in gl.static_range(tiling.sharing):
+                parts = [part.slice(i * TOKENS, TOKENS) for part in stages(queues.own[0], done)]
+                copy(q, parts, barrier, example, tile.head + i, run.token, stop, params.q_size)
+        n -= walk.first  # A step's item is then `n + step`.
         source = Source(caches, store, example, tile.head // (spec.q_heads // spec.kv_heads), run)
         if len(rows.data) > 0:
             copy_pages(source, rows, walk, buffers, ring, n, tiling)
@@ -65,10 +69,10 @@ def attention_paged_sm90(
 
     `WARPS` and `REGISTERS` are those of each loading role.
     """
-    tiles = of_example(schedule.tiles, 0, None)
+    tiles = of_example(schedule.tiles, 0, None) * of_example(params.pages.splits, None, 1)
     schedule = Schedule(tiles * schedule.heads, schedule.heads, tiles, schedule.examples, schedule.group, None, None)
     queues = Queues(
-        [allocate(q, depths.own)],
+        [_allocate(q.data[0].dtype, depths.own, tiling.own, keys)],
         make_ring(depths.own, 1, gl.num_warps()),
         _allocate(q.data[0].dtype, depths.k, tiling.step, keys),
         [],

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxattn.configs.attention.decode import DecodeAttention, few
 from jaxattn.configs.attention.hopper import BLOCK_Q, parts
-from jaxattn.configs.attention.paged import HopperPagedAttention, for_few_queries
+from jaxattn.configs.attention.paged import HopperPagedAttention, for_few_queries, tile_heads
 from jaxattn.configs.tiles import cdiv
 from jaxattn.kernels.attention.decode.records import Run
 from jaxattn.kernels.attention.description import Visibility
@@ -21,10 +21,10 @@ from jaxattn.kernels.attention.hopper.paged import attention_paged_sm90
 from jaxattn.kernels.attention.hopper.pages import Pages
 from jaxattn.kernels.attention.hopper.query_major import Depths
 from jaxattn.kernels.attention.records import Pairwise, Schedule, Tensor, Tiling
-from jaxattn.lowering.attention import visits
+from jaxattn.lowering.attention import fp8, plain, visits
 from jaxattn.lowering.attention.launches import decode
 from jaxattn.lowering.attention.launches.hopper import descriptors
-from jaxattn.lowering.attention.layout import L2_BYTES, Layout
+from jaxattn.lowering.attention.layout import Layout, heads_together
 from jaxattn.lowering.attention.operands import AttentionOperands, Cache, DenseKV, Static
 from jaxattn.lowering.attention.runs import at_places, cut, divided, narrowed_runs, runs_of
 from jaxattn.lowering.runtime.launch import launch
@@ -42,19 +42,37 @@ def forward(layout: Layout, config: HopperPagedAttention) -> list[jax.Array]:
 
 
 def _prompts(layout: Layout, config: HopperPagedAttention, runs: Run) -> list[jax.Array]:
-    problem, units, tiles = layout.problem, layout.arch.units, _tiles(layout, runs)
-    listed, box, layout = _visits(layout, tiles, config.block_k), _box(layout), decode.in_rows(layout)
+    if config.widened:
+        operands = layout.operands._replace(kv=fp8.widened_pages(layout.operands.kv, layout.options))
+        options = replace(layout.options, groups=(0, 0, 0))
+        layout = replace(layout, operands=operands, options=options, problem=layout.problem.widened())
+    results = _parts(layout, config, runs)
+    if config.splits == 1:
+        return results
+    outs, *lses = (x.reshape(-1, config.splits, *x.shape[1:]).swapaxes(0, 1) for x in results)
+    out, lse = plain.merge(outs, lses)
+    return [out.astype(layout.options.dtype), *lse]
+
+
+def _parts(layout: Layout, config: HopperPagedAttention, runs: Run) -> list[jax.Array]:
+    """With splits, an example's parts follow one another, in fp32."""
+    problem, units, splits = layout.problem, layout.arch.units, config.splits
+    tiling = Tiling(BLOCK_Q, config.block_k, False, True, sharing=tile_heads(problem), page_size=problem.page_size)
+    tokens, heads = BLOCK_Q // tiling.sharing, problem.q_heads // tiling.sharing
+    tiles = _tiles(layout, runs, tokens)
+    listed, box, layout = _visits(layout, tiles, tiling), _box(layout), decode.in_rows(layout)
     caches, keys, values = decode.caches_of(layout)
-    programs, count = min(len(tiles) * problem.q_heads, units), cast(Any, len(tiles))
+    total, count = len(tiles) * splits * heads, cast(Any, len(tiles))
     if problem.packed and math.prod(layout.batch) == 1:  # The tiles that are left over come last.
         used = (tiles[:, Run._fields.index("size")] > 0).sum(dtype=jnp.int32)
-        count = jnp.maximum(used, cdiv(programs, problem.q_heads))[None]
-    # As in `Layout.schedule`.
-    fitting = L2_BYTES // (problem.kv_size * sum(problem.row_bytes)) * problem.group
-    together = max(fitting, problem.group, cdiv(2 * units, cdiv(problem.longest_run, BLOCK_Q)))
+        count = jnp.maximum(used, cdiv(min(total, units), splits * heads))[None]
+    walked, readers = problem.kv_size * sum(problem.row_bytes), problem.group // tiling.sharing
+    together = max(heads_together(walked, readers, 2 * units, cdiv(problem.longest_run, tokens)), readers)
     q, examples = layout.tensor(layout.operands.q)
     out, lse = decode.result_arrays(layout)
-    warps, registers = (1, 24) if box else (4, 72) if problem.key_group or problem.value_group else (2, 40)
+    if splits > 1:
+        out, lse = jax.tree.map(lambda x: Output((x.shape[0] * splits, *x.shape[1:]), jnp.float32), (out, lse))
+    warps, registers = (1, 24) if box else (4, 72) if problem.fp8 else (2, 40)
 
     def copied(cache: Cache) -> Tensor:
         rows, examples = layout.tensor(cache.rows)
@@ -62,19 +80,19 @@ def _prompts(layout: Layout, config: HopperPagedAttention, runs: Run) -> list[ja
 
     return launch(
         attention_paged_sm90,
-        programs,
+        min(total, units),
         layout.arch,
         {"num_warps": 8},
-        q=Tensor(descriptors(q, BLOCK_Q, parts(problem.head_dim), ragged=True), examples),
+        q=Tensor(descriptors(q, tokens, parts(problem.head_dim), ragged=True), examples),
         k=copied(layout.operands.kv.k),
         v=copied(layout.operands.kv.v),
-        params=layout.params._replace(pages=Pages(caches, tiles, listed)),
-        schedule=Schedule(None, problem.q_heads, count, 1, min(together, problem.q_heads), None, None),
+        params=layout.params._replace(pages=Pages(caches, tiles, listed, splits if splits > 1 else None)),
+        schedule=Schedule(None, heads, count, 1, min(together, heads), None, None),
         out=out,
         lse=lse,
-        counter=Output((1,), jnp.int32, zeroed=True) if len(tiles) * problem.q_heads > units else None,
+        counter=Output((1,), jnp.int32, zeroed=True) if total > units else None,
         spec=layout.spec,
-        tiling=Tiling(BLOCK_Q, config.block_k, key_major=False, never_empty=True, page_size=problem.page_size),
+        tiling=tiling,
         depths=Depths(config.q_stages, config.kv_stages, config.kv_stages),
         overlap=Overlap(take_turns=True, lazy_softmax=True),
         keys=Loading(keys, parts(problem.head_dim)),
@@ -84,13 +102,14 @@ def _prompts(layout: Layout, config: HopperPagedAttention, runs: Run) -> list[ja
     )[: 1 + len(lse)]
 
 
-def _visits(layout: Layout, tiles: jax.Array, block_k: int) -> Pairwise | None:
+def _visits(layout: Layout, tiles: jax.Array, tiling: Tiling) -> Pairwise | None:
     """`Pages.visits`: those of a dense call whose queries are the tiles' rows."""
     operands, kv = layout.operands, layout.operands.kv
     if operands.visibility.mask_fn is None:
         return None
+    tiling = tiling._replace(own=tiling.own // tiling.sharing)
     run = Run(*jnp.unstack(tiles.reshape(*layout.batch, -1, 1, tiles.shape[-1]), axis=-1)[: len(Run._fields)])
-    positions = jnp.minimum(run.query + jnp.arange(BLOCK_Q, dtype=jnp.int32), run.q_stop - 1)
+    positions = jnp.minimum(run.query + jnp.arange(tiling.own, dtype=jnp.int32), run.q_stop - 1)
     first, last = jnp.maximum(positions + run.lower, run.first_key), jnp.minimum(positions, run.stop_key - 1)
     sequences, positions, first, last = (
         jnp.broadcast_to(x, positions.shape).reshape(*layout.batch, -1) for x in (run.sequence, positions, first, last)
@@ -103,7 +122,6 @@ def _visits(layout: Layout, tiles: jax.Array, block_k: int) -> Pairwise | None:
     dense = AttentionOperands(
         q, DenseKV(Cache(k), Cache(k)), Visibility(first_key=first, last_key=last, mask_fn=mask_fn)
     )
-    tiling = Tiling(BLOCK_Q, block_k, key_major=False, never_empty=True)
     return layout.pairwise(visits.visit_list(*replace(layout, operands=dense).classify(tiling), tiling))
 
 
@@ -116,11 +134,11 @@ def _box(layout: Layout) -> int:
     return box if box >= 16 and long_window and addressable and not any(layout.options.groups) else 0
 
 
-def _tiles(layout: Layout, runs: Run) -> jax.Array:
+def _tiles(layout: Layout, runs: Run, tokens: int) -> jax.Array:
     """`Pages.tiles`"""
     kv, batch, page_size = layout.operands.kv, layout.batch, layout.problem.page_size
     (pages, *_), width = kv.k.rows.shape[-4:], kv.table.shape[-1]
-    tiles, whole = cut(runs, BLOCK_Q, layout.operands.q.shape[-3]), runs_of(layout.operands)
+    tiles, whole = cut(runs, tokens, layout.operands.q.shape[-3]), runs_of(layout.operands)
     first, stop = (x[..., 1:-1] if layout.problem.packed else x for x in (whole.query + whole.lower, whole.stop_key))
     starts = np.arange(width, dtype=np.int32) * page_size
     seen = (starts + page_size > jnp.asarray(first)[..., None]) & (starts < jnp.asarray(stop)[..., None])
