@@ -20,6 +20,8 @@ from weights import Weights, convert, copy_dequantised
 STEPS = 32
 """Of decoding, in one call."""
 LLAMA_3_8B = Config(128256, 4096, 14336, 32, 32, 8, rope_theta=500_000.0)
+PREFILL_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
+"""At these sizes cuBLAS sustains more than the products that XLA's autotuner picks."""
 
 
 class Variant(NamedTuple):
@@ -100,7 +102,7 @@ def started(config: Config, layers: Layers, batch: int, length: int, variant: Va
 
 def prefilling(config: Config, layers: Layers, batch: int, length: int, variant: Variant = DEFAULT) -> Work:
     state, prompts = started(config, layers, batch, length, variant), random_tokens(config, batch, length)
-    step = prefill.lower(state, prompts).compile()
+    step = prefill.lower(state, prompts).compile(PREFILL_OPTIONS)
     state = step(state, prompts)
     return Work(step, state, prompts.size, state[1].copy(), (prompts,))
 
