@@ -225,7 +225,7 @@ class TensorMap:
         return inside, offsets[inside]
 
 
-def async_load(tensor_map, place, barrier, buffer):
+def async_load(tensor_map, place, barrier, buffer, cache_policy=None):
     inside, offsets = tensor_map.box(place)
     block = np.zeros(inside.shape, buffer.array.dtype)
     block[inside] = tensor_map.flat[offsets]
@@ -315,7 +315,7 @@ def run(launch, *operands):
         scope.set_attr(tl.block_type, "layout", None)
         scope.set_attr(tl, "inline_asm_elementwise", functools.partial(pair_assembly, tl.inline_asm_elementwise))
         arguments = jax.tree.map(
-            lambda x: TensorMap(x, arrays[x.base]) if isinstance(x, Descriptor) else x,
+            lambda x: TensorMap(x, arrays[x.base].view(x.base.element)) if isinstance(x, Descriptor) else x,
             interpreter.kernel_arguments(launch, arrays),
         )
         options = dict(launch.options)

@@ -33,6 +33,7 @@ def like(*shape, dtype=jnp.bfloat16):
         pytest.param(3, {}, False, SERVING, marks=GPU),
         pytest.param(16, {}, True, PortableGemm(16, 64, 64), marks=GPU),
         pytest.param(2, MXFP4 | {"block": (32,)}, True, HopperServingGemm(8, 128, 64, 2, 2), marks=GPU),
+        pytest.param(2, MXFP4 | {"block": (32, 1)}, False, HopperServingGemm(8, 128, 64, 2, 2), marks=GPU),
         pytest.param(70, MXFP4 | {"block": (32,)}, True, None, marks=GPU),
         pytest.param(70, {"dtype": "uint4", "block": (64, 1)}, False, SERVING, marks=GPU),
         pytest.param(900, {"dtype": "float8_e4m3fn", "block": (128, 128)}, False, None, marks=GPU),

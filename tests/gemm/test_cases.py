@@ -103,6 +103,12 @@ CASES = {
     "MXFP4": Case(
         (5, 192), 40, (S(8, 64, 128, 2),), b_format=("float4_e2m1fn", (32,)), options=T, scale_dtype="float8_e8m0fnu"
     ),
+    "MXFP4, K first": Case(
+        (5, 328), 96, (S(16, 64, 256, 2),), b_format=("float4_e2m1fn", (32, 1)), scale_dtype="float8_e8m0fnu"
+    ),
+    "groups longer than a step": Case(
+        (3, 328), 192, (S(8, 128, 64, 2, 2),), b_format=("uint4", (128, 1)), options=GATED, scale_dtype="bfloat16"
+    ),
     "norm": Case(
         (2, 3, 200), 160, (S(8, 128, 64, 2, 2), H(16, 32)), options=GATED, norm="float32", residual="bfloat16"
     ),

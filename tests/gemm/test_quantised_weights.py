@@ -108,6 +108,18 @@ def test_every_code_is_widened_exactly(dtype, inputs):
     np.testing.assert_array_equal(oracle.numbers(got)[0], oracle.numbers(weights)[0])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [3, 200])
+@pytest.mark.parametrize(
+    ("scale_dtype", "zero_dtype"), [("float32", "int32"), ("float16", "uint4"), ("bfloat16", "int8"), (E8M0, "uint8")]
+)
+def test_scales_and_zero_points_of_each_dtype(rows, scale_dtype, zero_dtype):
+    x = oracle.operand(0, (rows, 1056), "float16" if scale_dtype == "float16" else "bfloat16")
+    w = oracle.operand(1, (1056, 352), "uint4", (64, 1), 0.03, scale_dtype=scale_dtype)
+    w = Quantized(w.values, w.scales, w.block, w.zero_points.astype(zero_dtype))
+    assert_accurate("product", *both(gemm, x, w), oracle.gemm(x, w))
+
+
 def test_a_norm_and_its_product_on_a_mesh_that_divides_k():
     x, weight, w = (
         oracle.operand(0, (4, 128)),

@@ -11,8 +11,8 @@ from jaxattn.configs.tiles import cdiv, power_of_two, powers_of_two
 
 MAX_STAGES = 16
 _USEFUL_STAGES = 6
-_BYTES_IN_FLIGHT = 60 * KIB
-"""For each SM. That keeps memory busy, and more only leaves more to multiply when it is done."""
+_BYTES_IN_FLIGHT = 44 * KIB
+"""For each SM. That keeps memory busy, and more is slower."""
 
 
 def ineligible(problem: GemmProblem, arch: Architecture) -> str | None:
@@ -30,6 +30,11 @@ def ineligible(problem: GemmProblem, arch: Architecture) -> str | None:
     if problem.quantised and problem.n * cdiv(problem.k, problem.b_group) >= 2**31:
         return "the sm90 serving kernel takes under 2^31 scales"
     return problem.too_large()
+
+
+def queues_scales(problem: GemmProblem) -> bool:
+    """Whether the copy engine fetches the scales and zero points. It needs long rows of them."""
+    return problem.b_scales == "group" and not problem.transpose_b
 
 
 def _may_round(problem: GemmProblem) -> bool:
@@ -83,6 +88,8 @@ class HopperServingGemm(Config):
 
     def shared_memory(self, problem: GemmProblem) -> int:
         step = self.block_k * (2 * self.block_m + self.block_n * problem.b_bits // 8 + 4 * problem.normed)
+        if queues_scales(problem):  # Each has at most four bytes.
+            step += 4 * (1 + bool(problem.b_zero_points)) * self.block_n * self.block_k // self.group(problem)
         sums = 4 * self.block_n * (self.block_m if self.block_m <= FEW_ROWS else 32)
         return max(self.stages * step, 2 * sums) + (sums + 2 * KIB * problem.normed) * (self.splits > 1) + KIB
 
@@ -116,10 +123,10 @@ def _for_few_rows(problem: GemmProblem, arch: Architecture) -> list[HopperServin
     """The widest tile that gives the SMs enough work, with the fewest splits of K that do.
 
     Plain weights need only one thread block on most SMs. Widening needs two, so that one works while the other waits.
-    A step has a fixed cost, so it takes 16 KiB of weights or more.
+    But up to 16 rows, one on nearly every SM keeps up with 8-bit weights, and has fewer splits to add.
     """
     rows, enough = min(max(power_of_two(problem.m), 8), FEW_ROWS), arch.units * (1.4 if problem.quantised else 0.7)
-    narrow, depth = 64 * problem.halves, 256 if problem.b_bits == 4 and rows <= 16 else 128
+    narrow, depth = 64 * problem.halves, 256 if problem.b_bits == 4 and problem.transpose_b and rows <= 16 else 128
     widths = (2 * narrow, narrow) if problem.quantised else (narrow,)
     tiles = [
         HopperServingGemm(rows, columns, block_k, splits=splits)
@@ -130,7 +137,11 @@ def _for_few_rows(problem: GemmProblem, arch: Architecture) -> list[HopperServin
     ]
     if not (problem.quantised or problem.transpose_b) and enough <= problem.tiles(rows, 256) <= arch.units:
         tiles.insert(0, HopperServingGemm(rows, 256, 64))  # Memory is faster in longer runs.
-    return sorted(tiles, key=lambda x: max(enough - problem.tiles(rows, x.block_n) * x.splits, 0))
+    tiles.sort(key=lambda x: max(enough - problem.tiles(rows, x.block_n) * x.splits, 0))
+    if problem.b_bits == 8 and rows <= 16:
+        lone = (HopperServingGemm(rows, n, 16 * KIB // n, splits=splits) for splits in (1, 2) for n in (256, 128, 64))
+        tiles[:0] = (x for x in lone if 0.8 <= problem.tiles(rows, x.block_n) * x.splits / arch.units <= 1)
+    return list(dict.fromkeys(tiles))
 
 
 def _for_many_rows(problem: GemmProblem, arch: Architecture) -> list[HopperServingGemm]:

@@ -172,7 +172,7 @@ def _source(launch: Launch) -> tuple[ASTSource, dict[str, Any]]:
             types = [type_of(item, (*path, i)) for i, item in enumerate(value)]
             return getattr(value, "_make", tuple)(types)
         if isinstance(value, Descriptor):
-            element = TRITON_TYPES[value.base.dtype]
+            element = TRITON_TYPES[value.base.element]
             return f"tensordesc<{element}[{','.join(map(str, value.block))}],{value.layout!r}>"
         if isinstance(value, NibbleStride) and value % 32 == 0:
             hints[path] = [["tt.divisibility", 32]]

@@ -1,4 +1,8 @@
-"""The scales and zero points of a step's weights. They go straight to registers, one step ahead of their use."""
+"""The scales and zero points of a step's weights.
+
+Where the copy engine can take them they come through the queue, with their weights. Others go straight to registers,
+one step ahead of their use. That is slower, because the fence before a step's copies waits for such loads.
+"""
 
 from typing import NamedTuple
 
@@ -7,7 +11,10 @@ from triton.experimental.gluon import language as gl
 
 from jaxattn.kernels.gemm.epilogue import cut
 from jaxattn.kernels.gemm.scales import Scales, scale_offsets
+from jaxattn.kernels.gemm.serving.records import Operands
 from jaxattn.kernels.gemm.serving.weights import as_rows, columns_layout
+from jaxattn.kernels.pipeline import stage
+from jaxattn.kernels.prefetch import into_l2
 
 
 class Factors(NamedTuple):
@@ -21,28 +28,36 @@ class Columns(NamedTuple):
     """One half of a tile."""
 
     scales: Scales
+    """None if there are none, or the queue has them."""
     first: gl.tensor
     width: gl.tensor
     """Of its matrix."""
 
 
 @gluon.jit
-def _group(scales: Scales, depth: gl.tensor, k: gl.tensor) -> gl.tensor:
-    """Past the end of K the scales repeat the last, which then multiply zeros."""
-    return gl.minimum(depth, k - 1) >> scales.depth_shift
+def _read(buffer: gl.shared_memory_descriptor, plan: gl.constexpr) -> gl.tuple:
+    tile = buffer.permute((1, 0)).load(columns_layout(plan.block_n, buffer.shape[0], gl.num_warps(), plan.interleaved))
+    return [as_rows(x.reshape([plan.block_n]), plan) for x in cut(tile, 1)]
+
+
+@gluon.jit
+def read(buffers: Operands, HALF: gl.constexpr, n: gl.tensor, plan: gl.constexpr) -> Factors:
+    zero_points = _read(stage(buffers.zero_points[HALF], n), plan) if len(buffers.zero_points) else ()
+    return Factors(_read(stage(buffers.scales[HALF], n), plan), zero_points)
 
 
 @gluon.jit
 def _offsets(half: Columns, columns: gl.tensor, depth: gl.tensor, k: gl.tensor) -> gl.tensor:
+    """Past the end of K the scales repeat the last, which then multiply zeros."""
     at = scale_offsets(half.scales, half.first + columns, half.width).to(gl.int32)
-    return at + _group(half.scales, depth, k) * half.scales.depth_stride
+    return at + (gl.minimum(depth, k - 1) >> half.scales.depth_shift) * half.scales.depth_stride
 
 
 @gluon.jit
 def _load(array: gl.tensor, half: Columns, depth: gl.tensor, k: gl.tensor, plan: gl.constexpr) -> gl.tuple:
     GROUPS: gl.constexpr = plan.block_k // plan.group
     RUN: gl.constexpr = plan.scale_run
-    if RUN and plan.transpose_b:
+    if RUN:
         layout: gl.constexpr = columns_layout(plan.block_n, RUN, gl.num_warps(), plan.interleaved)
         columns, groups = gl.arange(0, plan.block_n, gl.SliceLayout(1, layout)), ()
         for first in gl.static_range(0, GROUPS, RUN):
@@ -55,11 +70,7 @@ def _load(array: gl.tensor, half: Columns, depth: gl.tensor, k: gl.tensor, plan:
         columns = gl.arange(0, plan.block_n, columns_layout(plan.block_n, None, gl.num_warps(), plan.interleaved))
         groups = ()
         for group in gl.static_range(GROUPS):
-            if RUN:
-                row = array + _group(half.scales, depth + group * plan.group, k) * half.width + half.first
-                groups += (gl.load(row + columns, columns < half.width - half.first),)
-            else:
-                groups += (gl.load(array + _offsets(half, columns, depth + group * plan.group, k)),)
+            groups += (gl.load(array + _offsets(half, columns, depth + group * plan.group, k)),)
     return [as_rows(x, plan) for x in groups]  # type: ignore[var-annotated]
 
 
@@ -79,11 +90,6 @@ def prefetch(half: Columns, depth: gl.tensor, k: gl.tensor, plan: gl.constexpr) 
     columns = gl.arange(0, plan.block_n, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     for group in gl.static_range(1 if plan.transpose_b else plan.block_k // plan.group):
         offsets = _offsets(half, columns, depth + group * plan.group, k)
-        _prefetch(half.scales.array.data + offsets)
+        into_l2(half.scales.array.data + offsets, True)
         if half.scales.zero_points is not None:
-            _prefetch(half.scales.zero_points.data + offsets)
-
-
-@gluon.jit
-def _prefetch(pointers: gl.tensor) -> None:
-    gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], gl.int32, False, 1)
+            into_l2(half.scales.zero_points.data + offsets, True)

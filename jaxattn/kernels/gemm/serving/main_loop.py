@@ -5,6 +5,8 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
+    CachePolicy,
+    FractionalEvictionPolicy,
     fence_async_shared,
     mbarrier,
     mma_v2,
@@ -45,13 +47,21 @@ def _buffers_for(source: tma.tensor_descriptor, plan: gl.constexpr) -> gl.shared
 @gluon.jit
 def make_queue(sources: Operands, plan: gl.constexpr) -> Queue:
     b = [_buffers_for(half, plan) for half in sources.b]
-    buffers = Operands(_buffers_for(sources.a, plan), b, _buffers_for(sources.norm_weight, plan))
-    return Queue(sources, buffers, barriers(plan.stages, 1))
+    a, norm_weight = _buffers_for(sources.a, plan), _buffers_for(sources.norm_weight, plan)
+    scales = [_buffers_for(half, plan) for half in sources.scales]
+    zero_points = [_buffers_for(half, plan) for half in sources.zero_points]
+    return Queue(sources, Operands(a, b, norm_weight, scales, zero_points), barriers(plan.stages, 1))
 
 
 @gluon.constexpr_function
-def _step_bytes(a: tma.tensor_descriptor, b: tuple, norm_weight: tma.tensor_descriptor | None) -> int:
-    return sum(source.block_type.nbytes for source in (a, *b, norm_weight) if source is not None)
+def _step_bytes(sources: Operands) -> int:
+    every = sources.a, sources.norm_weight, *sources.b, *sources.scales, *sources.zero_points
+    return sum(source.block_type.nbytes for source in every if source is not None)
+
+
+@gluon.constexpr_function
+def _policy(once: bool) -> CachePolicy | None:
+    return CachePolicy(l2=FractionalEvictionPolicy("evict_first", 1.0)) if once else None
 
 
 @gluon.jit
@@ -62,19 +72,26 @@ def _place(source: tma.tensor_descriptor, tile: Tile, row: gl.tensor, column: gl
 
 @gluon.jit
 def fetch(queue: Queue, n: gl.tensor, tile: Tile, halves: gl.tuple, grid: Grid, plan: gl.constexpr) -> None:
-    """Starts the copies of the tile's step `n`, and brings its scales into L2."""
+    """Starts the copies of the tile's step `n`. Scales that the queue lacks are brought into L2."""
     PACKED: gl.constexpr = 2 if plan.format.bits == 4 else 1
+    POLICY: gl.constexpr = _policy(plan.one_row_tile)
     sources, buffers, barrier = queue.sources, queue.buffers, stage(queue.full, n)
     depth = (tile.first + n) * plan.block_k
-    mbarrier.expect(barrier, _step_bytes(sources.a, sources.b, sources.norm_weight))
+    mbarrier.expect(barrier, _step_bytes(sources))
     for half in gl.static_range(plan.halves):
         row, column = (halves[half].first, depth) if plan.transpose_b else (depth, halves[half].first)
         place = _place(sources.b[half], tile, row, column // PACKED)
-        tma.async_load(sources.b[half], place, barrier, stage(buffers.b[half], n))
+        tma.async_load(sources.b[half], place, barrier, stage(buffers.b[half], n), cache_policy=POLICY)
     tma.async_load(sources.a, _place(sources.a, tile, tile.row, depth), barrier, stage(buffers.a, n))
     if sources.norm_weight is not None:
         tma.async_load(sources.norm_weight, [0, depth], barrier, stage(buffers.norm_weight, n))
-    if plan.block_m <= 64 and (plan.scaling == "sums" or plan.scaling == "weights"):
+    for half in gl.static_range(len(sources.scales)):
+        place = _place(sources.scales[half], tile, depth // plan.scale_depth, halves[half].first)
+        tma.async_load(sources.scales[half], place, barrier, stage(buffers.scales[half], n), cache_policy=POLICY)
+        if len(sources.zero_points):
+            zero_points = stage(buffers.zero_points[half], n)
+            tma.async_load(sources.zero_points[half], place, barrier, zero_points, cache_policy=POLICY)
+    if plan.block_m <= 64 and halves[0].scales is not None and plan.scaling != "result":
         for half in gl.static_range(plan.halves):
             factors.prefetch(halves[half], depth, grid.k, plan)
 
@@ -169,10 +186,11 @@ def main_loop(queue: Queue, tile: Tile, halves: gl.tuple, grid: Grid, plan: gl.c
         if plan.scaling == "sums" or plan.scaling == "weights":
             coming = [factors.load(each, (tile.first + n + 1) * plan.block_k, grid.k, plan) for each in halves]
         for half in gl.static_range(plan.halves):
+            own = factors.read(buffers, half, n, plan) if len(buffers.scales) else loaded[half]
             if plan.synchronous:
-                total = _add(stage(buffers.a, n), stage(buffers.b[half], n), sums[0], loaded[half], plan)
+                total = _add(stage(buffers.a, n), stage(buffers.b[half], n), sums[0], own, plan)
             else:
-                total = _start(stage(buffers.a, n), stage(buffers.b[half], n), sums[0], loaded[half], plan)
+                total = _start(stage(buffers.a, n), stage(buffers.b[half], n), sums[0], own, plan)
             sums = sums[1:] + (total,)
         if tile.first + n + AHEAD < tile.stop:
             gl.barrier()

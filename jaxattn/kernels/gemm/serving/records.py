@@ -19,6 +19,7 @@ class Plan(NamedTuple):
     stages: int
     splits: int
     one_row_tile: bool
+    """Then each weight is read once, and should not push out of L2 what the next launches need."""
     halves: int
     """Of the weights, for each column of the result: 2 in a gated product, and otherwise 1."""
     apart: bool
@@ -30,8 +31,10 @@ class Plan(NamedTuple):
     """Neighbouring columns that a thread reads as one integer."""
     scaling: str | None
     """What the scales multiply: the `"result"`, each group's `"sums"`, or the `"weights"`."""
+    scale_depth: int
+    """So much of K has one scale, which may be more than a step."""
     scale_run: int
-    """So many scales are read at once: of columns with K first, and otherwise of groups. 0 takes any layout."""
+    """With K last, the scales of so many groups are read at once. 0 takes any layout."""
     synchronous: bool
     """Whether each warp multiplies on its own. With weights from registers, a warpgroup's MMA holds up its warps for
     some 25 cycles however few the rows, which is longer than widening them takes."""
@@ -47,3 +50,6 @@ class Operands(NamedTuple):
     """One for each half."""
     norm_weight: Any
     """`[1, K]`, or None."""
+    scales: gl.tuple
+    zero_points: gl.tuple
+    """With K first and a scale for each column's group, one for each half. Otherwise empty."""

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from jaxattn import formats
 from jaxattn.configs.gemm.problem import FEW_ROWS
-from jaxattn.configs.gemm.serving import HopperServingGemm
+from jaxattn.configs.gemm.serving import HopperServingGemm, queues_scales
 from jaxattn.kernels.gemm.serving.kernel import gemm_serving_sm90
 from jaxattn.kernels.gemm.serving.records import Operands, Plan
 from jaxattn.lowering.gemm.launches.hopper import descriptor
@@ -28,7 +28,12 @@ class Product(BaseProduct):
         return launch(gemm_serving_sm90, arguments["grid"].total, self.arch, self.compiler_options(config), **arguments)
 
     def compiler_options(self, config: HopperServingGemm) -> dict[str, int]:
-        return {"num_warps": config.warps, "cluster": config.splits}
+        options = {"num_warps": config.warps, "cluster": config.splits}
+        if config.synchronous(self.problem):
+            # Given no limit, ptxas spares registers for more thread blocks, and each MMA then waits for its operand.
+            blocks = min(2048 // (config.warps * config.registers(self.problem)), 3)
+            options["maxnreg"] = min(2048 // (config.warps * blocks), 255) // 8 * 8
+        return options
 
     def arguments(self, config: HopperServingGemm, epilogue: Epilogue, out: tuple[Output, ...]) -> dict[str, Any]:
         problem, weights, halves = self.problem, self.operands.weights, epilogue.halves
@@ -51,16 +56,20 @@ class Product(BaseProduct):
             format=formats.of(weights[0].dtype),
             interleaved=interleaved,
             scaling=config.scaling(problem),
-            scale_run=self._scale_run(config, interleaved),
+            scale_depth=problem.b_group,
+            scale_run=self._scale_run(config),
             synchronous=config.synchronous(problem),
             piece=config.block_m if config.block_m <= FEW_ROWS else 32,
         )
         a = descriptor(self.operands.a, (problem.m, problem.k), (config.block_m, config.block_k))
         b = tuple(self._weights(values(weights[half % len(weights)]), plan) for half in range(halves))
-        scales = self._both_scales()[1]
+        scales = self._both_scales()[1] * (halves // len(weights))
+        queued = [half for half in scales if half and queues_scales(problem)]
+        zero_points = tuple(self._factors(half.zero_points.data, plan) for half in queued if half.zero_points)
+        factors = tuple(self._factors(half.array.data, plan) for half in queued), zero_points
         return dict(
-            operands=Operands(a, b, self._norm_weight(plan)),
-            scales=scales * (halves // len(scales)),
+            operands=Operands(a, b, self._norm_weight(plan), *factors),
+            scales=(None,) * halves if queued else scales,
             sources=epilogue.sources,
             eps=self.options.eps,
             grid=grid,
@@ -69,11 +78,16 @@ class Product(BaseProduct):
             **epilogue.arguments,
         )
 
-    def _scale_run(self, config: HopperServingGemm, interleaved: int) -> int:
+    def _scale_run(self, config: HopperServingGemm) -> int:
         problem, group = self.problem, config.group(self.problem)
-        if problem.b_scales != "group" or (problem.transpose_b and problem.k % group):
-            return 0
-        return math.gcd(config.block_k, problem.k) // group if problem.transpose_b else interleaved
+        in_runs = problem.b_scales == "group" and problem.transpose_b and problem.k % group == 0
+        return math.gcd(config.block_k, problem.k) // group if in_runs else 0
+
+    def _factors(self, x: jax.Array, plan: Plan) -> Descriptor:
+        """Scales or zero points. A stage's buffer must be a multiple of 128 bytes, so a short one takes a spare row."""
+        x = jnp.broadcast_to(x, (*self.operands.weights[0].shape[:-2], *x.shape[-2:]))
+        rows = max(plan.block_k // plan.group, 128 // (plan.block_n * x.itemsize))
+        return _unswizzled(x, x.shape[-2:], (rows, plan.block_n))
 
     def _weights(self, x: jax.Array, plan: Plan) -> Descriptor:
         height, width = (plan.block_n, plan.block_k)[:: 1 if plan.transpose_b else -1]
@@ -82,7 +96,9 @@ class Product(BaseProduct):
         return descriptor(x, x.shape[-2:], (height, width))
 
     def _norm_weight(self, plan: Plan) -> Descriptor | None:
-        if (weight := self.operands.norm_weight) is None:
-            return None
-        layout = gl.NVMMASharedLayout(0, formats.of(weight.dtype).bits, rank=2)
-        return Descriptor(weight, (1, self.problem.k), (self.problem.k, 1), (1, plan.block_k), layout)
+        weight = self.operands.norm_weight
+        return None if weight is None else _unswizzled(weight, (1, self.problem.k), (1, plan.block_k))
+
+
+def _unswizzled(x: jax.Array, shape: tuple[int, ...], block: tuple[int, int]) -> Descriptor:
+    return Descriptor(x, shape, (shape[1], 1), block, gl.NVMMASharedLayout(0, 8 * x.itemsize, rank=2))

@@ -12,7 +12,6 @@ from jaxattn.configs.gemm.hopper import HopperGemm
 from jaxattn.kernels.gemm.hopper.ragged import ragged_sm90
 from jaxattn.kernels.gemm.hopper.ragged_loader import Operands, Picked
 from jaxattn.kernels.gemm.hopper.records import RAGGED_ROWS, ROWS, Plan
-from jaxattn.kernels.hopper import shared_layout
 from jaxattn.lowering.gemm.launches import hopper as dense
 from jaxattn.lowering.gemm.launches.product import Epilogue
 from jaxattn.lowering.gemm.operands import values
@@ -68,8 +67,7 @@ def _picked(x: Any, rows: jax.Array | None) -> Picked | None:
 
 def _with_axes(matrix: Descriptor, shape: tuple[int, ...], strides: tuple[int, ...]) -> Descriptor:
     block = (1,) * (len(shape) - 2) + matrix.block[-2:]
-    layout = shared_layout(block[-1], len(shape), matrix.layout.element_bitwidth)
-    return Descriptor(matrix.base, shape, strides, block, layout)
+    return Descriptor(matrix.base, shape, strides, block, replace(matrix.layout, rank=len(shape)))
 
 
 def stacked(matrix: Descriptor, count: int) -> Descriptor:

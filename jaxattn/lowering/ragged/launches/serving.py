@@ -22,7 +22,7 @@ class Product(RaggedProduct, dense.Product):
         out = self._targets(tuple(replace(x, zeroed=self.options.clear) for x in out))
         arguments = self.arguments(config, epilogue, out)
         del arguments["sources"], arguments["eps"]
-        (a, b, _), grid = arguments.pop("operands"), arguments["grid"]
+        (a, b, _, *factors), grid = arguments.pop("operands"), arguments["grid"]
         if problem.slots:
             kernel, arguments = chosen_serving_sm90, arguments | self._chosen()
             a = stacked(a, problem.groups) if len(ragged.a) > 1 else a
@@ -31,7 +31,8 @@ class Product(RaggedProduct, dense.Product):
             arguments["grid"] = grid._replace(m=0)
             if ragged.a_rows is not None:  # This kernel has no warps to spare for a gather.
                 a = replace(a, base=jnp.take(ragged.a, ragged.a_rows, 0, mode="clip"))
-        operands = Operands(a, tuple(stacked(half, problem.groups) for half in b), None)
+        b, *factors = (tuple(stacked(half, problem.groups) for half in each) for each in (b, *factors))
+        operands = Operands(a, b, None, *factors)
         return launch(
             kernel, grid.total * config.splits, self.arch, self.compiler_options(config), operands=operands, **arguments
         )
