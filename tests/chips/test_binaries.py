@@ -90,7 +90,7 @@ def test_a_cuda_12_install_gets_code_from_the_cuda_12_assembler(monkeypatch):
     """Its driver would refuse any other."""
     launch, keys = launch_on("sm90"), set()
     for cuda_12, abi in ((True, 7), (False, 8)):
-        monkeypatch.setattr(compiler, "_for_cuda_12", lambda arch, answer=cuda_12: answer)
+        monkeypatch.setattr(compiler, "for_cuda_12", lambda arch, answer=cuda_12: answer)
         assert compiler.build(launch).code[8] == abi  # The ELF header's ABI version
         keys.add(compiler.key(launch))
     assert len(keys) == 2

@@ -66,10 +66,20 @@ def test_sm90_fetches_blocks_ahead_in_16_byte_loads(name, way, loads):
 
 
 @pytest.mark.lowering("cuda")
+@pytest.mark.parametrize("cuda_12", [False, True])
+def test_copies_of_the_cache_take_a_policy_only_from_an_assembler_that_gets_it_right(cuda_12, monkeypatch):
+    monkeypatch.setattr(compiler, "for_cuda_12", lambda arch: cuda_12)
+    jax.clear_caches()
+    code = compiler.compile_launch(launch_of("batch", "fp8_page16", "sm90")).asm
+    jax.clear_caches()
+    assert ("L2::cache_hint" in code["ptx"]) != cuda_12 and "desc[UR1]" not in code["sass"]
+
+
+@pytest.mark.lowering("cuda")
 def test_sm90_reads_narrow_fp8_rows_in_whole_lines_and_widens_them_cheaply():
     narrow, wide = (launch_of(name, "fp8_page16", "sm90") for name in ("gpt-oss", "batch"))
     code = compiler.compile_launch(narrow).asm["ptx"]
-    assert code.count("cp.async.cg.shared.global.L2::128B") == code.count("cp.async.cg") > 0
+    assert code.count(".L2::128B") == code.count("cp.async.cg") > 0
     assert "L2::128B" not in compiler.compile_launch(wide).asm["ptx"]
     sass = compiler.compile_launch(narrow).asm["sass"]
     assert "LTC128B" in sass

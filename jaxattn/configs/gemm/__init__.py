@@ -46,6 +46,8 @@ def serving_rule(problem: GemmProblem, arch: Architecture) -> Choice:
 
 def retiled(config: Config, problem: GemmProblem, arch: Architecture) -> Config:
     """Tiles that fill the chip at one M may leave much of it idle at another."""
+    if isinstance(config, serving.HopperServingGemm):
+        return serving.ranked(problem, arch)[0]
     if not isinstance(config, hopper.HopperGemm) or problem.m <= FEW_ROWS:
         return config
     best = hopper.ranked(problem, arch)[0]

@@ -126,8 +126,8 @@ def _for_few_rows(problem: GemmProblem, arch: Architecture) -> list[HopperServin
     But up to 16 rows, one on nearly every SM keeps up with 8-bit weights, and has fewer splits to add.
     """
     rows, enough = min(max(power_of_two(problem.m), 8), FEW_ROWS), arch.units * (1.4 if problem.quantised else 0.7)
-    narrow, depth = 64 * problem.halves, 256 if problem.b_bits == 4 and problem.transpose_b and rows <= 16 else 128
-    widths = (2 * narrow, narrow) if problem.quantised else (narrow,)
+    narrow, depth = 64 * problem.halves, 256 if problem.quantised and problem.transpose_b and rows <= 16 else 128
+    widths: tuple[int, ...] = (2 * narrow, narrow) if problem.quantised else (narrow,)
     tiles = [
         HopperServingGemm(rows, columns, block_k, splits=splits)
         for columns in widths
@@ -139,7 +139,8 @@ def _for_few_rows(problem: GemmProblem, arch: Architecture) -> list[HopperServin
         tiles.insert(0, HopperServingGemm(rows, 256, 64))  # Memory is faster in longer runs.
     tiles.sort(key=lambda x: max(enough - problem.tiles(rows, x.block_n) * x.splits, 0))
     if problem.b_bits == 8 and rows <= 16:
-        lone = (HopperServingGemm(rows, n, 16 * KIB // n, splits=splits) for splits in (1, 2) for n in (256, 128, 64))
+        widths = (narrow,) if problem.transpose_b else (256, 128, 64)
+        lone = (HopperServingGemm(rows, n, 16 * KIB // n, splits=splits) for splits in (1, 2) for n in widths)
         tiles[:0] = (x for x in lone if 0.8 <= problem.tiles(rows, x.block_n) * x.splits / arch.units <= 1)
     return list(dict.fromkeys(tiles))
 

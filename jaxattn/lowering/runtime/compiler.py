@@ -114,7 +114,7 @@ def _digest(files: dict[str, str]) -> bytes:
 
 
 @functools.cache
-def _for_cuda_12(arch: Architecture) -> bool:
+def for_cuda_12(arch: Architecture) -> bool:
     """From sm90 on Triton assembles with CUDA 13, and a CUDA 12 driver cannot load what that makes."""
     has = importlib.util.find_spec
     newer = arch.platform == "cuda" and gpu_target(arch).arch >= 90
@@ -124,7 +124,7 @@ def _for_cuda_12(arch: Architecture) -> bool:
 def _variant(launch: Launch) -> str:
     """Names what `_own_stages` changes."""
     own = dict(launch.options)
-    return f"-jaxattn-{own.get('whole_lines', False)}-{own.get('cluster', 1)}-{_for_cuda_12(launch.arch)}"
+    return f"-jaxattn-{own.get('whole_lines', False)}-{own.get('cluster', 1)}-{for_cuda_12(launch.arch)}"
 
 
 @contextlib.contextmanager
@@ -138,12 +138,12 @@ def _own_stages(launch: Launch) -> Iterator[None]:
         if threading.get_ident() != thread:
             return "", ""
         if stages and dict(launch.options).get("whole_lines"):  # Triton has no word for this prefetch hint.
-            emit, copy = stages["ptx"], "cp.async.cg.shared.global"
-            stages["ptx"] = lambda *inputs: emit(*inputs).replace(f"{copy} ", f"{copy}.L2::{L2_LINE}B ")
+            emit, copy = stages["ptx"], re.compile(r"cp\.async\.cg\.shared\.global\S*")
+            stages["ptx"] = lambda *inputs: copy.sub(rf"\g<0>.L2::{L2_LINE}B", emit(*inputs))
         if stages and (blocks := dict(launch.options).get("cluster", 1)) > 1:  # Its own clusters share each tensor.
             lone, shape = stages["ptx"], f"\n.explicitcluster\n.reqnctapercluster {blocks}, 1, 1\n.reqntid "
             stages["ptx"] = lambda *inputs: lone(*inputs).replace("\n.reqntid ", shape)
-        if stages and _for_cuda_12(launch.arch):  # The backend of an older chip has the older assembler.
+        if stages and for_cuda_12(launch.arch):  # The backend of an older chip has the older assembler.
             older = make_backend(GPUTarget("cuda", 80, 32))
             stages["cubin"] = lambda ptx, metadata: older.make_cubin(ptx, metadata, options, sm)
         return _variant(launch), ""
@@ -161,7 +161,7 @@ def _source(launch: Launch) -> tuple[ASTSource, dict[str, Any]]:
     buffer_loads = options.pop("buffer_loads", launch.arch.platform == "rocm")
     options.pop("whole_lines", None)
     options.pop("cluster", None)
-    if _for_cuda_12(launch.arch):
+    if for_cuda_12(launch.arch):
         options["ptx_version"] = _CUDA_12_PTX
 
     def type_of(value: Any, path: tuple[int, ...], constexpr: bool = False) -> Any:

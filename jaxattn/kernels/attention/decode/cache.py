@@ -77,14 +77,14 @@ def load_piece(starts: tl.tensor, live: tl.tensor, piece: tl.constexpr, form: tl
     STORED: tl.constexpr = starts.dtype.element_ty
     if STORED.primitive_bitwidth == 8 and piece.stride == 2:
         pointers, inside = _columns(starts.to(tl.pointer_type(tl.uint16)), live, piece.start // 2, piece.size, 1)
-        pairs = tl.load(pointers, inside, 0)
+        pairs = tl.load(pointers, inside, 0, eviction_policy=form.eviction)
         if form.ptx and tl.float8e4nv == STORED:
             x = widen_e4m3fn_pairs(pairs)[piece.start % 2]
         else:
             x = (pairs >> (piece.start % 2 * 8)).to(tl.uint8).to(STORED, bitcast=True)
     else:
         pointers, inside = _columns(starts, live, piece.start, piece.size, piece.stride)
-        x = tl.load(pointers, inside, 0.0)
+        x = tl.load(pointers, inside, 0.0, eviction_policy=form.eviction)
     return widen(x, form.format)
 
 

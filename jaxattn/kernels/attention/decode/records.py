@@ -18,6 +18,8 @@ class CacheLayout(NamedTuple):
     """Whether the kernel may use NVIDIA's assembly."""
     pinned: bool
     """Whether pieces are widened before they take a matrix instruction's layout."""
+    eviction: str
+    """The policy of its loads. A cache that is read once should not push out of L2 what the next launches need."""
 
 
 class Packing(NamedTuple):

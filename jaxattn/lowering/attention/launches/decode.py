@@ -33,6 +33,7 @@ from jaxattn.kernels.attention.records import Tensor, Tiling
 from jaxattn.lowering.attention.layout import Layout
 from jaxattn.lowering.attention.operands import Cache, PagedKV
 from jaxattn.lowering.attention.runs import cut, divided, namespace, narrowed_runs
+from jaxattn.lowering.runtime import compiler
 from jaxattn.lowering.runtime.batch import example_table, per_example
 from jaxattn.lowering.runtime.launch import launch
 from jaxattn.lowering.runtime.records import L2_LINE, Output, Updated, compiler_options
@@ -74,6 +75,8 @@ def in_rows(layout: Layout) -> Layout:
 def caches_of(layout: Layout) -> tuple[Caches, CacheLayout, CacheLayout]:
     """Of a layout `in_rows`."""
     kv, problem = layout.operands.kv, layout.problem
+    # For a copy with a policy, CUDA 12's assembler names registers that it never sets.
+    eviction = "evict_first" if layout.arch.name == "sm90" and not compiler.for_cuda_12(layout.arch) else ""
 
     def store(cache: Cache | None) -> Any:
         return cache and Store(*(x if x is None else Tensor(x, example_table(x.shape, layout.batch)) for x in cache))
@@ -82,7 +85,7 @@ def caches_of(layout: Layout) -> tuple[Caches, CacheLayout, CacheLayout]:
         tokens, heads, groups = (1, 1, 1) if cache.scales is None else cache.scales.shape[-3:]
         numbers, ptx = formats.of(cache.rows.dtype), layout.arch.platform == "cuda"
         pinned = layout.arch.radeon and numbers.bits == 8
-        return CacheLayout(cache.rows.shape[-1], pieces, numbers, tokens > 1, heads, groups, ptx, pinned)
+        return CacheLayout(cache.rows.shape[-1], pieces, numbers, tokens > 1, heads, groups, ptx, pinned, eviction)
 
     listed = (layout.tensor(kv.table), *kv.table.shape[-2:]) if isinstance(kv, PagedKV) else (None,) * 3
     caches = Caches(store(kv.k), store(kv.v), kv.k.rows.shape[-3], *listed)
