@@ -84,6 +84,13 @@ def test_order_of_precedence(folder):
     assert ask(config=PortableGemm()).source == "forced"
 
 
+def test_a_shipped_entry_for_few_rows_lends_its_kernel_and_not_its_height(monkeypatch):
+    monkeypatch.setattr(target, "local_gpu", lambda: None)
+    choices = [chosen(m, 5120, 2048, "sm90") for m in (8, 16, 24)]
+    assert [(x.source, x.kernel) for x in choices] == [("tuned", "gemm_serving_sm90")] * 3
+    assert [x.config.block_m for x in choices] == [8, 16, 32]
+
+
 def test_a_jitted_function_sees_a_new_table(folder):
     jitted, arrays = jax.jit(gemm), [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((8, 64), (64, 96))]
     assert explain(jitted, *arrays, arch="gfx942")[0].source == "rule"
