@@ -117,6 +117,16 @@ def test_a_decoding_product_is_one_launch(dtype):
 
 
 @pytest.mark.lowering("cuda")
+@pytest.mark.parametrize("transpose_b", [False, True])
+def test_the_widest_tile_for_few_rows_does_not_spill(transpose_b):
+    shape, block = ((28672, 4096), (32,)) if transpose_b else ((4096, 28672), (32, 1))
+    weights = weights_like(*shape, "float4_e2m1fn", block, scale_dtype="float8_e8m0fnu")
+    product = functools.partial(gemm, activation="swiglu", transpose_b=transpose_b)
+    [record] = explain(product, operands(16, 1, 4096)[0], weights, arch="sm90")
+    assert record.config.block_n == 256 and "STL" not in compiler.compile_launch(record.launch).asm["sass"]
+
+
+@pytest.mark.lowering("cuda")
 def test_weights_are_widened_while_an_mma_is_in_flight():
     [record] = explain(gemm, operands(4096, 1, 4096)[0], weights_like(4096, 4096, "int4", (128, 1)), arch="sm90")
     sass = compiler.compile_launch(record.launch).asm["sass"]
