@@ -49,7 +49,8 @@ class Case(NamedTuple):
 
 
 P, H, S, T = PortableGemm, HopperGemm, HopperServingGemm, {"transpose_b": True}
-GATED = {"activation": "swiglu"}
+GATED, TO_FP32 = {"activation": "swiglu"}, {"out_dtype": "float32"}
+MXFP4 = {"b_format": ("float4_e2m1fn", (32,)), "scale_dtype": "float8_e8m0fnu"}
 DEEPSEEK = {"a_format": (FN, (128,)), "b_format": (FN, (128, 128))}
 CASES = {
     "one row, long K": Case((1, 2880), 127, (P(16, 128, 64, splits=3, slices=4),)),
@@ -65,7 +66,7 @@ CASES = {
     "in pieces": Case((70, 64), 392, (H(), H(64, 192), P(64, 256)), bias="float32", options={"activation": "gelu"}),
     "gelu in fp32": Case((20, 16), 20, dtype="float32", options={"activation": "gelu"}),
     "gelu_tanh": Case((20, 16), 20, dtype="float32", bias="bfloat16", options={"activation": "gelu_tanh"}),
-    "silu, to fp32": Case((70, 64), 136, (H(128, 128),), options={"activation": "silu", "out_dtype": "float32"}),
+    "silu, to fp32": Case((70, 64), 136, (H(128, 128),), options={"activation": "silu"} | TO_FP32),
     "swiglu": Case((130, 136), 304, (H(), H(64, 192), H(64, 64, splits=2)), bias="float32", options=GATED),
     "swiglu, odd halves": Case((4, 300), 70, (P(16, 32, 32, slices=4), P(splits=3)), bias="float32", options=GATED | T),
     "geglu": Case((20, 64), 48, (H(64, 32),), options={"activation": "geglu"}),
@@ -100,9 +101,10 @@ CASES = {
     ),
     "uint4, many rows": Case((140, 136), 288, (S(128, 256, 64, 2, warps=8),), b_format=("uint4", (128, 1))),
     "uint8": Case((9, 80), 24, (S(16, 64, 64, 2),), b_format=("uint8", (64,)), options=T, scale_dtype="bfloat16"),
-    "MXFP4": Case(
-        (5, 192), 40, (S(8, 64, 128, 2),), b_format=("float4_e2m1fn", (32,)), options=T, scale_dtype="float8_e8m0fnu"
-    ),
+    "int4, to fp32": Case((70, 320), 160, (S(64, 128, 128, 2, 2),), b_format=("int4", (128, 1)), options=TO_FP32),
+    "MXFP4": Case((5, 192), 40, (S(8, 64, 128, 2),), options=T, **MXFP4),
+    "MXFP4, gated": Case((13, 320), 288, (S(16, 256, 128, 2, 2),), options=T | GATED, **MXFP4),
+    "MXFP4, to fp32": Case((40, 192), 40, (S(64, 128, 128, 2),), options=T | TO_FP32, **MXFP4),
     "MXFP4, K first": Case(
         (5, 328), 96, (S(16, 64, 256, 2),), b_format=("float4_e2m1fn", (32, 1)), scale_dtype="float8_e8m0fnu"
     ),
