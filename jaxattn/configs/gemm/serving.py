@@ -86,6 +86,10 @@ class HopperServingGemm(Config):
         sums = self.block_m * (1 + (self.scaling(problem) == "sums"))
         return 64 + self.block_n * (sums + 32 * problem.quantised) // (32 * self.warps)
 
+    def resident_blocks(self, problem: GemmProblem) -> int:
+        """How many thread blocks an SM has the registers for."""
+        return 2048 // (self.warps * self.registers(problem))
+
     def shared_memory(self, problem: GemmProblem) -> int:
         step = self.block_k * (2 * self.block_m + self.block_n * problem.b_bits // 8 + 4 * problem.normed)
         if queues_scales(problem):  # Each has at most four bytes.
@@ -110,7 +114,7 @@ def _filled(config: HopperServingGemm, problem: GemmProblem, arch: Architecture)
     total, stages = problem.tiles(config.block_m, config.block_n) * config.splits, _USEFUL_STAGES
     # Clusters do not spread evenly, since each must lie within one GPC.
     blocks = cdiv(total, arch.units) + (config.splits > 1)
-    blocks = max(min(blocks, 2048 // (config.warps * config.registers(problem)), 4 if config.block_m <= 16 else 2), 1)
+    blocks = max(min(blocks, config.resident_blocks(problem), 4 if config.block_m <= 16 else 2), 1)
     if config.block_m <= 16:
         step = min(total, blocks * arch.units) * config.block_k * config.block_n * problem.b_bits // 8
         stages = min(max(cdiv(_BYTES_IN_FLIGHT * arch.units, step), 2) + (not config.synchronous(problem)), stages)

@@ -31,7 +31,7 @@ class Product(BaseProduct):
         options = {"num_warps": config.warps, "cluster": config.splits}
         if config.synchronous(self.problem) and config.block_m <= 16:
             # Given no limit, ptxas spares registers for more thread blocks, and each MMA then waits for its operand.
-            blocks = min(2048 // (config.warps * config.registers(self.problem)), 3)
+            blocks = min(config.resident_blocks(self.problem), 3)
             limit = min(2048 // (config.warps * blocks), 255) // 8 * 8
             if limit <= 168 or not self.problem.transpose_b:  # With K last and more room, it hoists loads and spills.
                 options["maxnreg"] = limit
