@@ -26,7 +26,7 @@ from jaxattn.lowering.runtime import interpreter, target
 from jaxattn.lowering.runtime.records import TRITON_TYPES, Descriptor
 
 NUMPY_TYPES = {name: dtype for dtype, name in TRITON_TYPES.items()} | {
-    name: np.dtype(name) for name in ("int32", "int64", "uint8", "uint16")
+    name: np.dtype(name) for name in ("int32", "int64", "uint8", "uint16", "uint32")
 }
 ROLE = threading.local()
 
@@ -152,9 +152,10 @@ def exchange(inbox, outbox, barrier):
     """A cluster's programs run one after another, twice. The second time each finds what all have sent."""
     rank, sent = ROLE.rank, ROLE.mail.setdefault(next(ROLE.exchanges), {})
     sent[rank] = outbox.array.copy()
-    for sender in sent.keys() - {rank}:
-        inbox.array[sender] = sent[sender][rank]
-    barrier.array[0].signal(size=-inbox.array[1:].nbytes)
+    if rank < outbox.shape[0]:
+        for sender in sent.keys() - {rank}:
+            inbox.array[sender] = sent[sender][rank]
+        barrier.array[0].signal(size=-(ROLE.blocks - 1) * inbox.array[0].nbytes)
 
 
 def pair_assembly(others, text, constraints, arguments, *more, **named):
@@ -278,7 +279,7 @@ STAND_INS = {
     "mbarrier": Language(
         init=lambda barrier, count: barrier.array.fill(Barrier(integer(count))),
         expect=lambda barrier, size: barrier.array[0].signal(1, integer(size)),
-        wait=lambda barrier, phase: inline_asm("try_wait", arguments=(barrier, phase)),
+        wait=lambda barrier, phase, pred=True: pred and inline_asm("try_wait", arguments=(barrier, phase)),
     ),
     "tma": Language(
         async_load=async_load,
@@ -321,7 +322,7 @@ def run(launch, *operands):
         options = dict(launch.options)
         blocks = options.get("cluster", 1)
         for first in range(0, launch.programs, blocks):
-            ROLE.mail = {}
+            ROLE.mail, ROLE.blocks = {}, blocks
             for rank in [*range(blocks)] * min(blocks, 2):
                 interpreter.enter_program(first + rank, launch.programs)
                 ROLE.rank, ROLE.exchanges, program = rank, itertools.count(), Program()

@@ -12,6 +12,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 WARPGROUP = gl.constexpr(4)
 """In warps."""
+NO_BARRIERS = gl.constexpr(("// no barriers from here", "// to here"))
+"""As inline assembly, these enclose code with no branches, from which our compile step drops Triton's own barriers."""
 
 
 class Ring(NamedTuple):

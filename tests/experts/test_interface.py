@@ -36,13 +36,16 @@ def like(*shape, dtype=jnp.bfloat16):
         pytest.param(2, MXFP4 | {"block": (32, 1)}, False, HopperServingGemm(8, 128, 64, 2, 2), marks=GPU),
         pytest.param(70, MXFP4 | {"block": (32,)}, True, None, marks=GPU),
         pytest.param(70, {"dtype": "uint4", "block": (64, 1)}, False, SERVING, marks=GPU),
+        pytest.param(2, MXFP4 | {"block": (32,)}, True, HopperServingGemm(8, 128, 64, 2, 3), marks=GPU),
+        pytest.param(70, {"dtype": "int4", "block": (64,)}, True, HopperServingGemm(16, 128, 64, 2, 3), marks=GPU),
         pytest.param(900, {"dtype": "float8_e4m3fn", "block": (128, 128)}, False, None, marks=GPU),
         pytest.param(70, {"dtype": "int4", "block": (None,)}, True, PortableGemm(), marks=GPU),
     ],
     ids=str,
 )
 def test_few_tokens_and_quantised_weights(tokens, kind, transposed, config):
-    case = Case(((tokens,), 192, 128, 7, 2), transpose_weights=transposed, bias=True)
+    inner = 192 if config and config.splits == 3 else 128
+    case = Case(((tokens,), 192, inner, 7, 2), transpose_weights=transposed, bias=True)
     given, cotangent = case.arguments()
     if kind:
         given |= {name: operand(8, given[name].shape, **kind, size=0.07) for name in ("up", "down")}

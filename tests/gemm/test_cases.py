@@ -114,6 +114,12 @@ CASES = {
     "norm": Case(
         (2, 3, 200), 160, (S(8, 128, 64, 2, 2), H(16, 32)), options=GATED, norm="float32", residual="bfloat16"
     ),
+    "splits that are no power of two": Case(
+        (5, 456), 160, (S(8, 128, 64, 2, 7), S(32, 256, 64, 2, 3)), options=GATED, norm="bfloat16", residual="bfloat16"
+    ),
+    "uint4, K last": Case(
+        (11, 352), 72, (S(16, 64, 64, 2, 5), S(16, 256, 256, 2, warps=8)), "float16", None, ("uint4", (64,)), options=T
+    ),
     "norm, FP8 weights": Case((3, 136), 144, (S(32, 128, 64, 2),), b_format=(FN, (128, 128)), norm="bfloat16"),
     "uint4, odd halves": Case((5, 70), 14, (), "float32", b_format=("uint4", (32, 1)), options=GATED),
     "FP8 inputs": Case((20, 140), 24, (), "float32", a_format=(FN, (128,))),

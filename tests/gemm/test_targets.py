@@ -126,6 +126,25 @@ def test_the_widest_tile_for_few_rows_does_not_spill(transpose_b):
     assert record.config.block_n == 256 and "STL" not in compiler.compile_launch(record.launch).asm["sass"]
 
 
+@pytest.mark.parametrize("n", [2048, 4096, 5120, 8192])
+def test_large_clusters_leave_no_sm_a_third_thread_block(n):
+    """On a chip that runs them on six GPCs of 18 SMs and one of 16, as their places on an H200 suggest."""
+    [record] = explain(gemm, operands(1, 1, 8192)[0], weights_like(8192, n, "int4", (128, 1)), arch="sm90")
+    size, blocks = record.config.splits, record.launch.programs
+    assert size > 2 and 132 < blocks <= size * sum(2 * sms // size for sms in [18] * 6 + [16])
+
+
+@pytest.mark.lowering("cuda")
+@pytest.mark.parametrize("transpose_b", [False, True])
+def test_a_step_of_few_rows_has_one_barrier_and_reads_no_single_bytes(transpose_b):
+    weights = weights_like(4096, 4096, "int4", (128,) if transpose_b else (128, 1))
+    product = functools.partial(gemm, transpose_b=transpose_b)
+    [record] = explain(product, operands(1, 1, 4096)[0], weights, arch="sm90")
+    sass = compiler.compile_launch(record.launch).asm["sass"]
+    step = sass[sass.index("TRYWAIT") : sass.rindex("UTMALDG")]
+    assert "HMMA" in step and step.count("BAR.SYNC") == 1 and "LDS.U8" not in step
+
+
 @pytest.mark.lowering("cuda")
 def test_weights_are_widened_while_an_mma_is_in_flight():
     [record] = explain(gemm, operands(4096, 1, 4096)[0], weights_like(4096, 4096, "int4", (128, 1)), arch="sm90")

@@ -10,6 +10,10 @@ from jaxattn.configs.selection import Config, over_shared_memory
 from jaxattn.configs.tiles import cdiv, power_of_two, powers_of_two
 
 MAX_STAGES = 16
+_SPLITS = range(1, 9)
+_CLUSTER_ROOM = 0.85
+"""The share of a chip's places that clusters of three or more fill evenly. Each must lie within one GPC, and some SMs
+take none. With more, a few SMs get an extra thread block, and all wait for those."""
 _USEFUL_STAGES = 6
 _BYTES_IN_FLIGHT = 44 * KIB
 """For each SM. That keeps memory busy, and more is slower."""
@@ -95,18 +99,24 @@ class HopperServingGemm(Config):
         if queues_scales(problem):  # Each has at most four bytes.
             step += 4 * (1 + bool(problem.b_zero_points)) * self.block_n * self.block_k // self.group(problem)
         sums = 4 * self.block_n * (self.block_m if self.block_m <= FEW_ROWS else 32)
-        return max(self.stages * step, 2 * sums) + (sums + 2 * KIB * problem.normed) * (self.splits > 1) + KIB
+        inboxes = sums * (1 + (self.splits.bit_count() > 1)) + 2 * KIB * problem.normed
+        return max(self.stages * step, 2 * sums) + inboxes * (self.splits > 1) + KIB
 
     def broken_limit(self, problem: GemmProblem, arch: Architecture) -> str | None:
         return (
             ineligible(problem, arch)
             or self.outside(warps=(4, 8), block_m=powers_of_two(8, 256), block_k=powers_of_two(64, 256))
             or self.outside(block_n=powers_of_two(16 * self.warps * problem.halves, 256))
-            or self.outside(stages=range(2, MAX_STAGES + 1), splits=(1, 2, 4, 8) if self.block_m <= FEW_ROWS else (1,))
+            or self.outside(stages=range(2, MAX_STAGES + 1), splits=_SPLITS if self.block_m <= FEW_ROWS else (1,))
             or problem.bad_splits(self.splits, self.block_k, in_cluster=True)
             or ("its sums and weights do not fit the registers" if self.registers(problem) > 240 else None)
             or over_shared_memory(self.shared_memory(problem), arch)
         )
+
+
+def _fit(blocks: int, config: HopperServingGemm, problem: GemmProblem, arch: Architecture) -> bool:
+    """Whether an SM has the shared memory for so many thread blocks. The driver keeps a KiB for each."""
+    return blocks * (config.shared_memory(problem) + KIB) <= arch.shared_memory + KIB
 
 
 def _filled(config: HopperServingGemm, problem: GemmProblem, arch: Architecture) -> HopperServingGemm:
@@ -119,30 +129,47 @@ def _filled(config: HopperServingGemm, problem: GemmProblem, arch: Architecture)
         step = min(total, blocks * arch.units) * config.block_k * config.block_n * problem.b_bits // 8
         stages = min(max(cdiv(_BYTES_IN_FLIGHT * arch.units, step), 2) + (not config.synchronous(problem)), stages)
     deepest = (replace(config, stages=count) for count in range(stages, 2, -1))
-    room = (arch.shared_memory + KIB) // blocks - KIB  # The driver keeps one for each thread block.
-    return next((x for x in deepest if x.shared_memory(problem) <= room), replace(config, stages=2))
+    return next((x for x in deepest if _fit(blocks, x, problem, arch)), replace(config, stages=2))
+
+
+def _splits(problem: GemmProblem, tiles: int, arch: Architecture) -> list[int]:
+    """For quantised weights, first the most that leave no SM a third thread block. Above 16 rows, 3 lose to 4."""
+    most = int(_CLUSTER_ROOM * 2 * arch.units / tiles)
+    return [most] * (problem.quantised and most in _SPLITS and (most != 3 or problem.m <= 16)) + [1, 2, 4, 8]
+
+
+def _depth(problem: GemmProblem, rows: int, columns: int, splits: int) -> int:
+    """Long steps save instructions, but must leave shared memory for a second thread block."""
+    if not problem.quantised or rows > 16:
+        return 128
+    if columns == 256:
+        return (1024 if problem.transpose_b else 512) // problem.b_bits
+    if problem.transpose_b:
+        return 256
+    return 256 if problem.b_dtype == formats.E2M1.name and rows == 8 and problem.k >= 1024 * splits else 128
 
 
 def _for_few_rows(problem: GemmProblem, arch: Architecture) -> list[HopperServingGemm]:
-    """The widest tile that gives the SMs enough work, with the fewest splits of K that do.
+    """The widest tile that gives the SMs enough work, with splits of K that fill them evenly, or else the fewest.
 
     Plain weights need only one thread block on most SMs. Widening needs two, so that one works while the other waits.
-    But up to 16 rows, one on nearly every SM keeps up with 8-bit weights, and has fewer splits to add.
+    But up to 16 rows of 8-bit weights, one on nearly every SM beats two that are spread unevenly.
     """
     rows, enough = min(max(power_of_two(problem.m), 8), FEW_ROWS), arch.units * (1.4 if problem.quantised else 0.7)
-    narrow, depth = 64 * problem.halves, 256 if problem.quantised and problem.transpose_b and rows <= 16 else 128
-    widths: tuple[int, ...] = (2 * narrow, narrow) if problem.quantised else (narrow,)
+    narrow = 64 * problem.halves
     tiles = [
         HopperServingGemm(rows, columns, block_k, splits=splits)
-        for columns in widths
-        for block_k in dict.fromkeys((depth, 128, 64))
-        for splits in (1, 2, 4, 8)
-        if splits == 1 or problem.k >= 2 * splits * block_k
+        for columns in ((2 * narrow, narrow) if problem.quantised else (narrow,))
+        for longest in (256, 128, 64)
+        for splits in _splits(problem, problem.tiles(rows, columns), arch)
+        if problem.k >= 2 * splits * (block_k := min(_depth(problem, rows, columns, splits), longest)) or splits == 1
     ]
+    tiles = [x for x in tiles if x.splits.bit_count() == 1 or _fit(2, replace(x, stages=2), problem, arch)]
     if not (problem.quantised or problem.transpose_b) and enough <= problem.tiles(rows, 256) <= arch.units:
         tiles.insert(0, HopperServingGemm(rows, 256, 64))  # Memory is faster in longer runs.
     tiles.sort(key=lambda x: max(enough - problem.tiles(rows, x.block_n) * x.splits, 0))
-    if problem.b_bits == 8 and rows <= 16:
+    blocks = problem.tiles(rows, tiles[0].block_n) * tiles[0].splits / arch.units
+    if problem.b_bits == 8 and rows <= 16 and not 0.8 <= blocks / 2 <= _CLUSTER_ROOM:
         widths = (narrow,) if problem.transpose_b else (256, 128, 64)
         lone = (HopperServingGemm(rows, n, 16 * KIB // n, splits=splits) for splits in (1, 2) for n in widths)
         tiles[:0] = (x for x in lone if 0.8 <= problem.tiles(rows, x.block_n) * x.splits / arch.units <= 1)

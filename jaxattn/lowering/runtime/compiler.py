@@ -24,6 +24,7 @@ from triton.runtime.cache import get_cache_key, get_cache_manager
 
 from jaxattn.configs.architectures import Architecture
 from jaxattn.configs.selection import over_shared_memory
+from jaxattn.kernels.pipeline import NO_BARRIERS
 from jaxattn.lowering.runtime.binaries import Binary
 from jaxattn.lowering.runtime.imports import TRITON_LOCK
 from jaxattn.lowering.runtime.records import (
@@ -127,6 +128,12 @@ def _variant(launch: Launch) -> str:
     return f"-jaxattn-{own.get('whole_lines', False)}-{own.get('cluster', 1)}-{for_cuda_12(launch.arch)}"
 
 
+def _without_barriers(ptx: str) -> str:
+    """If a label lies between two marks, they may enclose other code than the source did. That keeps its barriers."""
+    start, stop = NO_BARRIERS.value
+    return re.sub(rf"(?s){start}(?:(?!\$L__BB).)*?{stop}", lambda code: re.sub(r"bar\.sync\s+0;", "", code[0]), ptx)
+
+
 @contextlib.contextmanager
 def _own_stages(launch: Launch) -> Iterator[None]:
     """Changes the last stages of what this thread compiles. Triton calls the hook with no arguments for its key."""
@@ -143,6 +150,9 @@ def _own_stages(launch: Launch) -> Iterator[None]:
         if stages and (blocks := dict(launch.options).get("cluster", 1)) > 1:  # Its own clusters share each tensor.
             lone, shape = stages["ptx"], f"\n.explicitcluster\n.reqnctapercluster {blocks}, 1, 1\n.reqntid "
             stages["ptx"] = lambda *inputs: lone(*inputs).replace("\n.reqntid ", shape)
+        if stages and "ptx" in stages:
+            guarded = stages["ptx"]
+            stages["ptx"] = lambda *inputs: _without_barriers(guarded(*inputs))
         if stages and for_cuda_12(launch.arch):  # The backend of an older chip has the older assembler.
             older = make_backend(GPUTarget("cuda", 80, 32))
             stages["cubin"] = lambda ptx, metadata: older.make_cubin(ptx, metadata, options, sm)

@@ -45,19 +45,20 @@ def _halves(tile: Tile, scales: gl.tuple, grid: Grid, plan: gl.constexpr) -> tup
 
 @gluon.jit
 def _block(tile: Tile, PIECE: gl.constexpr, sources: gl.tuple, grid: Grid, plan: gl.constexpr) -> Block:
-    """The thread blocks of a cluster each finish some of their tile's columns."""
-    WIDTH: gl.constexpr = plan.block_n // plan.splits
+    """A cluster's owners each finish some of their tile's columns."""
+    WIDTH: gl.constexpr = plan.block_n // cluster.owners(plan.splits)
     layout: gl.constexpr = _result_layout(plan.piece, WIDTH, gl.num_warps())
     rows = tile.row + PIECE * plan.piece + gl.arange(0, plan.piece, gl.SliceLayout(1, layout))
     columns = tile.column + tile.slab * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, layout))
-    return fetched(Block(tile.example, rows, columns, tile.row_stop, grid.n, ()), sources, grid.m)
+    row_stop = gl.where(tile.slab < cluster.owners(plan.splits), tile.row_stop, 0)
+    return fetched(Block(tile.example, rows, columns, row_stop, grid.n, ()), sources, grid.m)
 
 
 @gluon.jit
 def _open_mailboxes(NORMED: gl.constexpr, plan: gl.constexpr) -> tuple:
     mailboxes = ()
     for _ in gl.static_range(plan.halves):
-        mailboxes += (cluster.open_mailbox(plan.splits, plan.block_m * plan.block_n // plan.splits),)
+        mailboxes += (cluster.open_mailbox(plan.splits, plan.block_m * plan.block_n // cluster.owners(plan.splits)),)
     if NORMED:
         mailboxes += (cluster.open_mailbox(plan.splits, plan.block_m),)
     cluster.opened()
@@ -66,13 +67,14 @@ def _open_mailboxes(NORMED: gl.constexpr, plan: gl.constexpr) -> tuple:
 
 @gluon.jit
 def _post(mailboxes: gl.tuple, sums: gl.tuple, squares: gl.tensor, plan: gl.constexpr) -> tuple:
-    WIDTH: gl.constexpr = plan.block_n // plan.splits
+    OWNERS: gl.constexpr = cluster.owners(plan.splits)
+    WIDTH: gl.constexpr = plan.block_n // OWNERS
     tiles = ()
     for half in gl.static_range(plan.halves):
-        shares = in_order(sums[half], plan).reshape([plan.block_m, plan.splits, WIDTH]).permute(1, 0, 2)
-        tiles += (shares.reshape([plan.splits, plan.block_m * WIDTH]),)
+        shares = in_order(sums[half], plan).reshape([plan.block_m, OWNERS, WIDTH]).permute(1, 0, 2)
+        tiles += (shares.reshape([OWNERS, plan.block_m * WIDTH]),)
     if len(mailboxes) > plan.halves:
-        tiles += (squares.reshape([1, plan.block_m]).broadcast_to([plan.splits, plan.block_m]),)
+        tiles += (squares.reshape([1, plan.block_m]).broadcast_to([OWNERS, plan.block_m]),)
     return cluster.post(mailboxes, tiles)
 
 
@@ -83,9 +85,10 @@ def multiply(
 ) -> None:  # fmt: skip
     """`scales` has a `Scales` or None for each half. A norm's weight goes into `a`, and its factor into the sums."""
     NORMED: gl.constexpr = operands.norm_weight is not None
-    WIDTH: gl.constexpr = plan.block_n // plan.splits
+    WIDTH: gl.constexpr = plan.block_n // cluster.owners(plan.splits)
     layout: gl.constexpr = _result_layout(plan.piece, WIDTH, gl.num_warps())
     queue, parts = make_queue(operands, plan), _halves(tile, scales, grid, plan)
+    gl.barrier()  # One thread has set up the queue's barriers, and several warps copy.
     for n in range(gl.minimum(tile.stop - tile.first, plan.stages - (0 if plan.synchronous else 1))):
         fetch(queue, n, tile, parts, grid, plan)
     if plan.splits > 1:
@@ -96,7 +99,7 @@ def multiply(
     sums, squares = main_loop(queue, tile, parts, grid, plan)
     if plan.splits > 1:
         outboxes = _post(mailboxes, sums, squares, plan)
-        totals = cluster.collect(mailboxes, outboxes)
+        totals = cluster.collect(mailboxes, outboxes, plan.splits)
         pieces, squares = [(x.reshape([plan.block_m, WIDTH]),) for x in totals[: plan.halves]], totals[-1]
     else:
         pieces = [[in_order(x, plan) for x in cut(half, plan.piece)] for half in sums]

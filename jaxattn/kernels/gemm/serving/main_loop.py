@@ -22,7 +22,7 @@ from jaxattn.kernels.gemm.serving import factors, weights
 from jaxattn.kernels.gemm.serving.factors import Factors
 from jaxattn.kernels.gemm.serving.records import Operands
 from jaxattn.kernels.hopper import product_layout
-from jaxattn.kernels.pipeline import barriers, stage
+from jaxattn.kernels.pipeline import NO_BARRIERS, barriers, stage
 
 
 class Queue(NamedTuple):
@@ -72,11 +72,15 @@ def _place(source: tma.tensor_descriptor, tile: Tile, row: gl.tensor, column: gl
 
 @gluon.jit
 def fetch(queue: Queue, n: gl.tensor, tile: Tile, halves: gl.tuple, grid: Grid, plan: gl.constexpr) -> None:
-    """Starts the copies of the tile's step `n`. Scales that the queue lacks are brought into L2."""
+    """Starts the copies of the tile's step `n`. Scales that the queue lacks are brought into L2.
+
+    It has no barrier of its own, so one must lie between it and the last use of the step's slot.
+    """
     PACKED: gl.constexpr = 2 if plan.format.bits == 4 else 1
     POLICY: gl.constexpr = _policy(plan.one_row_tile)
     sources, buffers, barrier = queue.sources, queue.buffers, stage(queue.full, n)
     depth = (tile.first + n) * plan.block_k
+    gl.inline_asm(NO_BARRIERS[0], "~{memory}")
     mbarrier.expect(barrier, _step_bytes(sources))
     for half in gl.static_range(plan.halves):
         row, column = (halves[half].first, depth) if plan.transpose_b else (depth, halves[half].first)
@@ -91,6 +95,7 @@ def fetch(queue: Queue, n: gl.tensor, tile: Tile, halves: gl.tuple, grid: Grid, 
         if len(sources.zero_points):
             zero_points = stage(buffers.zero_points[half], n)
             tma.async_load(sources.zero_points[half], place, barrier, zero_points, cache_policy=POLICY)
+    gl.inline_asm(NO_BARRIERS[1], "~{memory}")
     if plan.block_m <= 64 and halves[0].scales is not None and plan.scaling != "result":
         for half in gl.static_range(plan.halves):
             factors.prefetch(halves[half], depth, grid.k, plan)
@@ -131,8 +136,7 @@ def _add(
     for group in gl.static_range(plan.block_k // plan.group):
         product = gl.zeros_like(total) if plan.scaling == "sums" else total
         for i in gl.static_range(group * CHUNKS, (group + 1) * CHUNKS):
-            x = rows.slice(i * plan.chunk, plan.chunk, dim=1).permute((1, 0))
-            x = x.load(gl.DotOperandLayout(1, weights.sums_layout(plan), 2))
+            x = weights.inputs(rows.slice(i * plan.chunk, plan.chunk, dim=1), plan)
             product = mma_v2(weights.operand(words[i], own, group, rows.dtype, plan), x, product)
         total = gl.fma(product, widen_scale(own.scales[group])[:, None], total) if plan.scaling == "sums" else product
     return total
@@ -180,7 +184,9 @@ def main_loop(queue: Queue, tile: Tile, halves: gl.tuple, grid: Grid, plan: gl.c
     # With a way round the loop, ptxas would make every MMA synchronous.
     for n in range(gl.maximum(tile.stop - tile.first, 1)):
         loaded = coming
+        gl.inline_asm(NO_BARRIERS[0], "~{memory}")
         mbarrier.wait(stage(queue.full, n), (gl.cast(n, gl.uint32) // plan.stages & 1).to(gl.int32))
+        gl.inline_asm(NO_BARRIERS[1], "~{memory}")
         if buffers.norm_weight is not None:
             squares += _weigh(buffers, n, plan)
         if plan.scaling == "sums" or plan.scaling == "weights":

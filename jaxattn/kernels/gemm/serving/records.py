@@ -38,6 +38,8 @@ class Plan(NamedTuple):
     synchronous: bool
     """Whether each warp multiplies on its own. With weights from registers, a warpgroup's MMA holds up its warps for
     some 25 cycles however few the rows, which is longer than widening them takes."""
+    whole_words: bool
+    """With K last, a thread reads eight 4-bit codes at once. Its inputs must then be in registers, to follow them."""
     piece: int
     """The epilogue takes so many rows at a time."""
 

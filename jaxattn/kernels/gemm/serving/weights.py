@@ -2,7 +2,8 @@
 
 That operand has a row for each column of the weights, and a thread holds neighbours along K in one register. With K
 last in memory those are neighbours there too. With K first, a thread reads `interleaved` columns at once and takes them
-all, so the operand's rows, and those of the sums, are the columns in another order.
+all, so the operand's rows, and those of the sums, are the columns in another order. With `whole_words` it likewise
+takes eight codes along K, and the second operand follows their order.
 """
 
 from triton.experimental import gluon
@@ -48,6 +49,13 @@ def _fragments(rows: int, columns: int, warps: int, warp_rows: int, together: in
     )
 
 
+@gluon.constexpr_function
+def _eights(rows: int, warps: int) -> gl.DistributedLinearLayout:
+    """Each warp has all of `[rows, 32]`, and a thread eight neighbours."""
+    registers, lanes = _doubling(1, 1, 8) + _doubling(0, 8, rows), _doubling(1, 8, 32) + _doubling(0, 1, 8)
+    return gl.DistributedLinearLayout(registers, lanes, [[0, 0]] * (warps.bit_length() - 1), [], [rows, 32])
+
+
 @gluon.jit
 def sums_layout(plan: gl.constexpr) -> gl.constexpr:
     if plan.synchronous:
@@ -58,7 +66,17 @@ def sums_layout(plan: gl.constexpr) -> gl.constexpr:
 
 @gluon.jit
 def read(buffer: gl.shared_memory_descriptor, plan: gl.constexpr) -> tuple:
-    """For each chunk, the uint32 words that hold the codes of neighbours along K."""
+    """For each chunk, the uint32 words that hold the codes of two neighbours along K, or of eight."""
+    if plan.whole_words:
+        COUNT: gl.constexpr = plan.block_k // 8
+        buffer = buffer.reinterpret(gl.uint32, [plan.block_n, COUNT], shared_layout(COUNT, bits=32))
+        return cut(buffer.load(_fragments(plan.block_n, COUNT, gl.num_warps(), 16, 1)), plan.chunk // 8)
+    else:
+        return cut(_in_pairs(buffer, plan), plan.chunk // 2)
+
+
+@gluon.jit
+def _in_pairs(buffer: gl.shared_memory_descriptor, plan: gl.constexpr) -> gl.tensor:
     BITS: gl.constexpr = plan.format.bits * (2 if plan.transpose_b else plan.interleaved)
     if BITS == 16:
         WIDTH: gl.constexpr = buffer.shape[1] // 2
@@ -69,22 +87,42 @@ def read(buffer: gl.shared_memory_descriptor, plan: gl.constexpr) -> tuple:
         units = buffer.permute((1, 0)).load(_fragments(buffer.shape[1], plan.block_k, gl.num_warps(), 8, 2))
         even, odd = units.to(gl.uint16).reshape([buffer.shape[1], plan.block_k // 2, 2]).split()
         words = pairs.pack(even, odd)
-    return cut(words, plan.chunk // 2)
+    return words
+
+
+@gluon.jit
+def inputs(rows: gl.shared_memory_descriptor, plan: gl.constexpr) -> gl.tensor:
+    """One chunk's second operand, in registers."""
+    layout: gl.constexpr = gl.DotOperandLayout(1, sums_layout(plan), 2)
+    if plan.whole_words:
+        x = rows.load(_eights(plan.block_m, gl.num_warps())).reshape([plan.block_m, 4, 2, 4]).permute(3, 1, 2, 0)
+        return gl.convert_layout(x.reshape([plan.chunk, plan.block_m]), layout, assert_trivial=True)
+    else:
+        return rows.permute((1, 0)).load(layout)
+
+
+@gluon.jit
+def _each_pair(words: gl.tensor, COUNT: gl.constexpr, dtype: gl.constexpr, plan: gl.constexpr) -> gl.tensor:
+    """Pairs the codes of a word's low half with those of its high half. Each bit of their number adds an axis."""
+    BITS: gl.constexpr = plan.format.bits
+    each = ()
+    for i in gl.static_range(COUNT):
+        each += (pairs.widen(words, i * BITS, i * BITS + 16, plan.format, dtype),)
+    x = gl.join(each[0], each[1])
+    if COUNT == 4:
+        x = gl.join(x, gl.join(each[2], each[3]))
+    return x
 
 
 @gluon.jit
 def _widened(words: gl.tensor, dtype: gl.constexpr, plan: gl.constexpr) -> gl.tensor:
-    BITS: gl.constexpr = plan.format.bits
-    if plan.transpose_b:
-        return pairs.widen(words, 0, BITS, plan.format, dtype)
+    if plan.whole_words:
+        return _each_pair(words, 4, dtype, plan).permute(0, 3, 2, 1).reshape([plan.block_n, plan.chunk // 2])
+    elif plan.transpose_b:
+        return pairs.widen(words, 0, plan.format.bits, plan.format, dtype)
     else:
-        each = ()
-        for i in gl.static_range(plan.interleaved):
-            each += (pairs.widen(words, i * BITS, i * BITS + 16, plan.format, dtype),)
-        x = gl.join(each[0], each[1])
-        if plan.interleaved == 4:
-            x = gl.join(x, gl.join(each[2], each[3]))
         WARPS: gl.constexpr = gl.num_warps()
+        x = _each_pair(words, plan.interleaved, dtype, plan)
         x = x.reshape([words.shape[0] // (8 * WARPS), WARPS, 8, words.shape[1], 2, plan.interleaved // 2])
         return x.permute(0, 5, 1, 4, 2, 3).reshape([plan.block_n, words.shape[1]])
 

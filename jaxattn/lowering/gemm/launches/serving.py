@@ -29,7 +29,7 @@ class Product(BaseProduct):
 
     def compiler_options(self, config: HopperServingGemm) -> dict[str, int]:
         options = {"num_warps": config.warps, "cluster": config.splits}
-        if config.synchronous(self.problem) and config.block_m <= 16:
+        if self._few_rows_by_warps(config):
             # Given no limit, ptxas spares registers for more thread blocks, and each MMA then waits for its operand.
             blocks = min(config.resident_blocks(self.problem), 3)
             limit = min(2048 // (config.warps * blocks), 255) // 8 * 8
@@ -61,6 +61,7 @@ class Product(BaseProduct):
             scale_depth=problem.b_group,
             scale_run=self._scale_run(config),
             synchronous=config.synchronous(problem),
+            whole_words=self._few_rows_by_warps(config) and problem.transpose_b and problem.b_bits == 4,
             piece=config.block_m if config.block_m <= FEW_ROWS else 32,
         )
         a = descriptor(self.operands.a, (problem.m, problem.k), (config.block_m, config.block_k))
@@ -79,6 +80,9 @@ class Product(BaseProduct):
             plan=plan,
             **epilogue.arguments,
         )
+
+    def _few_rows_by_warps(self, config: HopperServingGemm) -> bool:
+        return config.synchronous(self.problem) and config.block_m <= 16
 
     def _scale_run(self, config: HopperServingGemm) -> int:
         problem, group = self.problem, config.group(self.problem)
