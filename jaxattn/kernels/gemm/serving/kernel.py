@@ -88,7 +88,8 @@ def multiply(
     WIDTH: gl.constexpr = plan.block_n // cluster.owners(plan.splits)
     layout: gl.constexpr = _result_layout(plan.piece, WIDTH, gl.num_warps())
     queue, parts = make_queue(operands, plan), _halves(tile, scales, grid, plan)
-    gl.barrier()  # One thread has set up the queue's barriers, and several warps copy.
+    if plan.synchronous:  # Its `fetch` has no barrier, and one thread has only just set up the queue.
+        gl.barrier()
     for n in range(gl.minimum(tile.stop - tile.first, plan.stages - (0 if plan.synchronous else 1))):
         fetch(queue, n, tile, parts, grid, plan)
     if plan.splits > 1:

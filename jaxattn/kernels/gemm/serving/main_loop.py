@@ -71,16 +71,23 @@ def _place(source: tma.tensor_descriptor, tile: Tile, row: gl.tensor, column: gl
 
 
 @gluon.jit
+def _mark(TEXT: gl.constexpr, plan: gl.constexpr) -> None:
+    """Only warps that multiply on their own gain from fewer barriers."""
+    if plan.synchronous:
+        gl.inline_asm(TEXT, "~{memory}")
+
+
+@gluon.jit
 def fetch(queue: Queue, n: gl.tensor, tile: Tile, halves: gl.tuple, grid: Grid, plan: gl.constexpr) -> None:
     """Starts the copies of the tile's step `n`. Scales that the queue lacks are brought into L2.
 
-    It has no barrier of its own, so one must lie between it and the last use of the step's slot.
+    A barrier must lie between this and the last use of the step's slot.
     """
     PACKED: gl.constexpr = 2 if plan.format.bits == 4 else 1
     POLICY: gl.constexpr = _policy(plan.one_row_tile)
     sources, buffers, barrier = queue.sources, queue.buffers, stage(queue.full, n)
     depth = (tile.first + n) * plan.block_k
-    gl.inline_asm(NO_BARRIERS[0], "~{memory}")
+    _mark(NO_BARRIERS[0], plan)
     mbarrier.expect(barrier, _step_bytes(sources))
     for half in gl.static_range(plan.halves):
         row, column = (halves[half].first, depth) if plan.transpose_b else (depth, halves[half].first)
@@ -95,7 +102,7 @@ def fetch(queue: Queue, n: gl.tensor, tile: Tile, halves: gl.tuple, grid: Grid, 
         if len(sources.zero_points):
             zero_points = stage(buffers.zero_points[half], n)
             tma.async_load(sources.zero_points[half], place, barrier, zero_points, cache_policy=POLICY)
-    gl.inline_asm(NO_BARRIERS[1], "~{memory}")
+    _mark(NO_BARRIERS[1], plan)
     if plan.block_m <= 64 and halves[0].scales is not None and plan.scaling != "result":
         for half in gl.static_range(plan.halves):
             factors.prefetch(halves[half], depth, grid.k, plan)
@@ -184,9 +191,9 @@ def main_loop(queue: Queue, tile: Tile, halves: gl.tuple, grid: Grid, plan: gl.c
     # With a way round the loop, ptxas would make every MMA synchronous.
     for n in range(gl.maximum(tile.stop - tile.first, 1)):
         loaded = coming
-        gl.inline_asm(NO_BARRIERS[0], "~{memory}")
+        _mark(NO_BARRIERS[0], plan)
         mbarrier.wait(stage(queue.full, n), (gl.cast(n, gl.uint32) // plan.stages & 1).to(gl.int32))
-        gl.inline_asm(NO_BARRIERS[1], "~{memory}")
+        _mark(NO_BARRIERS[1], plan)
         if buffers.norm_weight is not None:
             squares += _weigh(buffers, n, plan)
         if plan.scaling == "sums" or plan.scaling == "weights":
