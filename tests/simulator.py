@@ -189,6 +189,14 @@ def pair_assembly(others, text, constraints, arguments, *more, **named):
     return interpreter.as_tensor(word if any(each.shape for each in arguments) else word[0])
 
 
+def mma_v2(a, b, acc):
+    """Rounds once for each instruction's 16 along K. In fp32, NumPy's order of sums would depend on the shapes."""
+    a, b, total = np.float64(numbers(a)), np.float64(numbers(b)), numbers(acc)
+    for k in range(0, len(b), 16):
+        total = np.float32(a[:, k : k + 16] @ b[k : k + 16] + total)
+    return interpreter.as_tensor(total)
+
+
 class Mma:
     def __init__(self, a, b, acc, use_acc=True, is_async=False):
         assert is_async
@@ -294,7 +302,7 @@ STAND_INS = {
         wait_group=lambda outstanding: None,
     ),
     "fence_async_shared": lambda: None,
-    "mma_v2": lambda a, b, acc: interpreter.as_tensor(np.float32(numbers(a)) @ np.float32(numbers(b)) + numbers(acc)),
+    "mma_v2": mma_v2,
     "warpgroup_mma": Mma,
     "warpgroup_mma_init": lambda acc: acc,
     "warpgroup_mma_wait": warpgroup_mma_wait,

@@ -9,6 +9,7 @@ import pytest
 import jaxattn
 from jaxattn import gemm, mlp, quantize
 from tests.gemm import oracle
+from tests.gemm.test_cases import able_to_run
 
 WEIGHTS = {
     "bf16": (),
@@ -56,3 +57,12 @@ def test_a_row_has_the_same_bits_in_any_batch(name, implementation):
     whole = np.asarray(layer(x, up, down))
     for rows in (slice(777, 778), slice(3, 43)):
         np.testing.assert_array_equal(layer(x[rows], up, down), whole[rows])
+
+
+def test_k_is_taken_in_one_order_for_few_rows_and_for_many():
+    """An fp32 result keeps 4-bit weights on one path for both. Inputs of very different sizes make the order show."""
+    w, x = oracle.operand(0, (64, 256), "int4", (128,)), oracle.operand(1, (40, 256))
+    x = x * np.exp2(np.random.default_rng(0).integers(-12, 12, x.shape)).astype(x.dtype)
+    with able_to_run(jaxattn.HopperServingGemm()):
+        few, many = (gemm(y, w, transpose_b=True, out_dtype="float32", batch_invariant=True) for y in (x[:3], x))
+    np.testing.assert_array_equal(few, many[:3])

@@ -43,6 +43,8 @@ class Product(BaseProduct):
         if problem.quantised and not problem.transpose_b:
             interleaved = min(16 // problem.b_bits, columns // (8 * config.warps))
         grid = self._grid(config, columns, halves)
+        # Whole words change the order of K, which would then depend on the number of rows.
+        whole_words = problem.transpose_b and problem.b_bits == 4 and not problem.invariant
         plan = Plan(
             block_m=config.block_m,
             block_n=columns,
@@ -61,7 +63,7 @@ class Product(BaseProduct):
             scale_depth=problem.b_group,
             scale_run=self._scale_run(config),
             synchronous=config.synchronous(problem),
-            whole_words=self._few_rows_by_warps(config) and problem.transpose_b and problem.b_bits == 4,
+            whole_words=whole_words and self._few_rows_by_warps(config),
             piece=config.block_m if config.block_m <= FEW_ROWS else 32,
         )
         a = descriptor(self.operands.a, (problem.m, problem.k), (config.block_m, config.block_k))
